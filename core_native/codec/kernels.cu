@@ -1,0 +1,226 @@
+// The hash and the codec on the GPU, compiled by NVRTC. Launch them with kLanes threads a block.
+// They use no local memory, which a launch on a full GPU might fail to get.
+#include "format.h"
+
+using namespace tmsi::codec;
+
+extern "C" {
+__device__ Key tmsi_key;
+}
+
+namespace {
+
+constexpr u32 kWarps = kLanes / 32;
+constexpr u32 kWholeWarp = 0xFFFFFFFF;
+
+__device__ __forceinline__ void add(Hash& sum, u64 low, u64 high) {
+  sum.low += low;
+  sum.high += high + (sum.low < low);
+}
+
+__device__ __forceinline__ void put(u32* words, uint4 vector) {
+  words[0] = vector.x;
+  words[1] = vector.y;
+  words[2] = vector.z;
+  words[3] = vector.w;
+}
+
+__device__ __forceinline__ uint4 get(const u32* words) {
+  return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+__device__ __forceinline__ u32 exponent(const u32* words, u32 i) {
+  return words[i / 2] >> (7 + i % 2 * 16) & 0xFF;
+}
+
+// Gives this lane the place of its `count` escapes, and moves `next` past the whole tile's.
+__device__ __forceinline__ u32 claim(u32 count, u32 tile, u32& next) {
+  __shared__ u32 totals[2][kWarps];  // two sets, so that a tile needs one barrier
+  const u32 warp = threadIdx.x / 32;
+  u32 through = count;
+#pragma unroll
+  for (u32 step = 1; step < 32; step *= 2) {
+    const u32 below = __shfl_up_sync(kWholeWarp, through, step);
+    if (threadIdx.x % 32 >= step) through += below;
+  }
+  if (threadIdx.x % 32 == 31) totals[tile % 2][warp] = through;
+  __syncthreads();
+  u32 place = next + through - count;
+#pragma unroll
+  for (u32 other = 0; other < kWarps; ++other) {
+    const u32 total = totals[tile % 2][other];
+    if (other < warp) place += total;
+    next += total;
+  }
+  return place;
+}
+
+__device__ __forceinline__ u32 best_base(const uint4* chunk) {
+  __shared__ u32 counts[256];
+  __shared__ u32 best;
+  const u32 lane = threadIdx.x;
+  if (lane < 256) counts[lane] = 0;
+  if (lane == 0) best = 0;
+  __syncthreads();
+  u32 sample[4];
+  put(sample, chunk[lane % kRows * kLanes + lane]);
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) atomicAdd(&counts[exponent(sample, i)], 1u);
+  __syncthreads();
+  if (lane + kEscape <= 256) {
+    u32 covered = 0;
+#pragma unroll
+    for (u32 i = 0; i < kEscape; ++i) covered += counts[lane + i];
+    atomicMax(&best, covered << 8 | (255 - lane));
+  }
+  __syncthreads();
+  return 255 - (best & 0xFF);
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* table) {
+  __shared__ u64 address;
+  __shared__ Hash warp_hashes[kWarps];
+  __shared__ u32 warp_escapes[kWarps];
+  const u32 lane = threadIdx.x;
+  Survey& entry = table[blockIdx.x];
+  if (lane == 0) address = entry.address;  // the table is host memory: cross the link once
+  __syncthreads();
+  const uint4* chunk = reinterpret_cast<const uint4*>(address);
+  const u32 base = best_base(chunk);
+
+  // Both values of a word are handled at once, each in its own 16 bits.
+  const u32 to_code = (256 - base) * 0x00010001;
+  constexpr u32 kToCarry = (256 - kEscape) * 0x00010001;
+  u32 escapes = 0;
+  u32 any = 0;
+  u64 sums[kHashRounds] = {};
+#pragma unroll 4
+  for (u32 row = 0; row < kRows; ++row) {
+    u32 w[4];
+    put(w, chunk[row * kLanes + lane]);
+#pragma unroll
+    for (u32 round = 0; round < kHashRounds; ++round) {
+      const uint4 k = *reinterpret_cast<const uint4*>(tmsi_key.row[row][round]);
+      sums[round] += u64(w[0] + k.x) * (w[1] + k.y) + u64(w[2] + k.z) * (w[3] + k.w);
+    }
+    u32 carries = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 codes = ((w[i] >> 7 & 0x00FF00FF) + to_code) & 0x00FF00FF;
+      carries += (codes + kToCarry) & 0x01000100;
+      any |= w[i];
+    }
+    escapes += carries >> 8;
+  }
+  escapes = (escapes & 0xFFFF) + (escapes >> 16);
+
+  Hash hash = {0, 0};
+#pragma unroll
+  for (u32 i = 0; i < kHashRounds * 2; ++i) {
+    const u64 word = u32(sums[i / 2] >> (i % 2 * 32));
+    const u64* k = tmsi_key.lane[lane][i];
+    add(hash, k[0] * word, __umul64hi(k[0], word) + k[1] * word);
+  }
+#pragma unroll
+  for (u32 step = 16; step > 0; step /= 2) {
+    const u64 low = __shfl_down_sync(kWholeWarp, hash.low, step);
+    const u64 high = __shfl_down_sync(kWholeWarp, hash.high, step);
+    add(hash, low, high);
+    escapes += __shfl_down_sync(kWholeWarp, escapes, step);
+  }
+  if (lane % 32 == 0) {
+    warp_hashes[lane / 32] = hash;
+    warp_escapes[lane / 32] = escapes;
+  }
+  const bool nonzero = __syncthreads_or(any != 0);
+  if (lane != 0) return;
+  for (u32 warp = 1; warp < kWarps; ++warp) {
+    add(hash, warp_hashes[warp].low, warp_hashes[warp].high);
+    escapes += warp_escapes[warp];
+  }
+  entry.hash = hash;
+  entry.base = base;
+  entry.escapes = escapes;
+  entry.nonzero = nonzero;
+}
+
+extern "C" __global__ void __launch_bounds__(kLanes) tmsi_pack(const Batch batch) {
+  const Job job = batch.jobs[blockIdx.x];
+  const u32 lane = threadIdx.x;
+  const uint4* chunk = reinterpret_cast<const uint4*>(job.plain);
+  u8* packed = reinterpret_cast<u8*>(job.packed);
+  uint4* mantissas = reinterpret_cast<uint4*>(packed);
+  u32* codes = reinterpret_cast<u32*>(packed + kCodesAt);
+  u32 next = kEscapesAt;
+  for (u32 tile = 0; tile < kTiles; ++tile) {
+    u32 words[16];
+#pragma unroll
+    for (u32 row = 0; row < kTileRows; ++row) {
+      put(words + row * 4, chunk[(tile * kTileRows + row) * kLanes + lane]);
+    }
+    u32 rests[8] = {};
+    u32 planes[3] = {};
+#pragma unroll
+    for (u32 i = 0; i < 32; ++i) {
+      const u32 value = words[i / 2] >> (i % 2 * 16);
+      rests[i / 4] |= ((value >> 8 & 0x80) | (value & 0x7F)) << (i % 4 * 8);
+      const u32 code = min(exponent(words, i) - job.base, u32(kEscape));
+#pragma unroll
+      for (u32 p = 0; p < 3; ++p) planes[p] |= (code >> p & 1) << i;
+    }
+    mantissas[tile * 2 * kLanes + lane] = get(rests);
+    mantissas[(tile * 2 + 1) * kLanes + lane] = get(rests + 4);
+#pragma unroll
+    for (u32 p = 0; p < 3; ++p) codes[(tile * 3 + p) * kLanes + lane] = planes[p];
+
+    const u32 escaped = planes[0] & planes[1] & planes[2];
+    u32 place = claim(__popc(escaped), tile, next);
+#pragma unroll
+    for (u32 i = 0; i < 32; ++i) {
+      if ((escaped >> i & 1) && place < job.packed_bytes) packed[place++] = u8(exponent(words, i));
+    }
+  }
+  for (u32 place = next + lane; place < job.packed_bytes; place += kLanes) packed[place] = 0;
+}
+
+extern "C" __global__ void __launch_bounds__(kLanes) tmsi_unpack(const Batch batch) {
+  const Job job = batch.jobs[blockIdx.x];
+  const u32 lane = threadIdx.x;
+  uint4* chunk = reinterpret_cast<uint4*>(job.plain);
+  const u8* packed = reinterpret_cast<const u8*>(job.packed);
+  const uint4* mantissas = reinterpret_cast<const uint4*>(packed);
+  const u32* codes = reinterpret_cast<const u32*>(packed + kCodesAt);
+  u32 next = kEscapesAt;
+  for (u32 tile = 0; tile < kTiles; ++tile) {
+    u32 rests[8];
+    put(rests, mantissas[tile * 2 * kLanes + lane]);
+    put(rests + 4, mantissas[(tile * 2 + 1) * kLanes + lane]);
+    u32 planes[3];
+#pragma unroll
+    for (u32 p = 0; p < 3; ++p) planes[p] = codes[(tile * 3 + p) * kLanes + lane];
+
+    const u32 escaped = planes[0] & planes[1] & planes[2];
+    const u32 first = claim(__popc(escaped), tile, next);
+    // All escapes are asked for before any is used, so that their latencies overlap.
+    u32 powers[32];
+#pragma unroll
+    for (u32 i = 0; i < 32; ++i) {
+      const u32 place = first + __popc(escaped & ((1u << i) - 1));
+      powers[i] = (escaped >> i & 1) && place < job.packed_bytes ? packed[place] : 0;
+    }
+    u32 words[16] = {};
+#pragma unroll
+    for (u32 i = 0; i < 32; ++i) {
+      const u32 code = (planes[0] >> i & 1) | (planes[1] >> i & 1) << 1 | (planes[2] >> i & 1) << 2;
+      const u32 power = code == kEscape ? powers[i] : job.base + code;
+      const u32 rest = rests[i / 4] >> (i % 4 * 8);
+      words[i / 2] |= ((rest & 0x80) << 8 | power << 7 | (rest & 0x7F)) << (i % 2 * 16);
+    }
+#pragma unroll
+    for (u32 row = 0; row < kTileRows; ++row) {
+      chunk[(tile * kTileRows + row) * kLanes + lane] = get(words + row * 4);
+    }
+  }
+}

@@ -1,0 +1,152 @@
+#include "codec/reference.h"
+
+#include <sys/random.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <cstring>
+#include <system_error>
+
+namespace tmsi::codec {
+namespace {
+
+__extension__ using u128 = unsigned __int128;
+using u16 = std::uint16_t;
+
+constexpr u32 kLaneValues = 8;  // in one row
+constexpr u32 kRowValues = kLanes * kLaneValues;
+
+u32 exponent(u16 value) { return value >> 7 & 0xFF; }
+
+size_t value_index(u32 tile, u32 lane, u32 i) {
+  return (tile * kTileRows + i / kLaneValues) * kRowValues + lane * kLaneValues + i % kLaneValues;
+}
+
+size_t mantissa_index(u32 tile, u32 lane, u32 i) {
+  return ((tile * 2 + i / 16) * kLanes + lane) * 16 + i % 16;
+}
+
+size_t code_index(u32 tile, u32 lane, u32 plane) { return (tile * 3 + plane) * kLanes + lane; }
+
+u32 best_base(const u16* values) {
+  u32 counts[256] = {};
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    const u16* sample = values + lane % kRows * kRowValues + lane * kLaneValues;
+    for (u32 i = 0; i < kLaneValues; ++i) ++counts[exponent(sample[i])];
+  }
+  u32 best = 0;
+  u32 most = 0;
+  for (u32 base = 0; base + kEscape <= 256; ++base) {
+    u32 covered = 0;
+    for (u32 i = 0; i < kEscape; ++i) covered += counts[base + i];
+    if (covered > most) {
+      most = covered;
+      best = base;
+    }
+  }
+  return best;
+}
+
+Key random_key() {
+  Key key;
+  auto* bytes = reinterpret_cast<char*>(&key);
+  for (size_t done = 0; done < sizeof key;) {
+    const ssize_t got = getrandom(bytes + done, sizeof key - done, 0);
+    if (got >= 0) {
+      done += static_cast<size_t>(got);
+    } else if (errno != EINTR) {
+      throw std::system_error(errno, std::generic_category(), "getrandom");
+    }
+  }
+  return key;
+}
+
+}  // namespace
+
+const Key& process_key() {
+  static const Key key = random_key();
+  return key;
+}
+
+Hash hash(const Key& key, const void* data, size_t bytes) {
+  u64 sums[kHashRounds][kLanes] = {};
+  const auto* words = static_cast<const u32*>(data);
+  for (size_t row = 0; row < bytes / kRowBytes; ++row, words += kLanes * 4) {
+    for (u32 round = 0; round < kHashRounds; ++round) {
+      const u32* k = key.row[row][round];
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        const u32* w = words + lane * 4;
+        sums[round][lane] += u64{w[0] + k[0]} * (w[1] + k[1]) + u64{w[2] + k[2]} * (w[3] + k[3]);
+      }
+    }
+  }
+  u128 total = 0;
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 i = 0; i < kHashRounds * 2; ++i) {
+      const auto word = static_cast<u32>(sums[i / 2][lane] >> (i % 2 * 32));
+      total += (u128{key.lane[lane][i][1]} << 64 | key.lane[lane][i][0]) * word;
+    }
+  }
+  return {static_cast<u64>(total), static_cast<u64>(total >> 64)};
+}
+
+void survey(const Key& key, Survey& entry) {
+  const auto* values = reinterpret_cast<const u16*>(entry.address);
+  const u32 base = best_base(values);
+  u32 escapes = 0;
+  u32 any = 0;
+  for (u32 i = 0; i < kChunkValues; ++i) {
+    escapes += exponent(values[i]) - base >= kEscape;
+    any |= values[i];
+  }
+  entry = {entry.address, hash(key, values, kChunkBytes), base, escapes, any != 0};
+}
+
+void pack(const Job& job) {
+  const auto* values = reinterpret_cast<const u16*>(job.plain);
+  auto* packed = reinterpret_cast<u8*>(job.packed);
+  auto* codes = reinterpret_cast<u32*>(packed + kCodesAt);
+  u32 next = kEscapesAt;
+  for (u32 tile = 0; tile < kTiles; ++tile) {
+    for (u32 lane = 0; lane < kLanes; ++lane) {
+      u32 planes[3] = {};
+      for (u32 i = 0; i < 32; ++i) {
+        const u16 value = values[value_index(tile, lane, i)];
+        packed[mantissa_index(tile, lane, i)] =
+            static_cast<u8>((value >> 8 & 0x80) | (value & 0x7F));
+        u32 code = exponent(value) - job.base;
+        if (code >= kEscape) {
+          code = kEscape;
+          if (next < job.packed_bytes) packed[next++] = static_cast<u8>(exponent(value));
+        }
+        for (u32 p = 0; p < 3; ++p) planes[p] |= (code >> p & 1) << i;
+      }
+      for (u32 p = 0; p < 3; ++p) codes[code_index(tile, lane, p)] = planes[p];
+    }
+  }
+  std::memset(packed + next, 0, job.packed_bytes - next);
+}
+
+void unpack(const Job& job) {
+  auto* values = reinterpret_cast<u16*>(job.plain);
+  const auto* packed = reinterpret_cast<const u8*>(job.packed);
+  const auto* codes = reinterpret_cast<const u32*>(packed + kCodesAt);
+  u32 next = kEscapesAt;
+  for (u32 tile = 0; tile < kTiles; ++tile) {
+    for (u32 lane = 0; lane < kLanes; ++lane) {
+      u32 planes[3];
+      for (u32 p = 0; p < 3; ++p) planes[p] = codes[code_index(tile, lane, p)];
+      for (u32 i = 0; i < 32; ++i) {
+        const u32 code =
+            (planes[0] >> i & 1) | (planes[1] >> i & 1) << 1 | (planes[2] >> i & 1) << 2;
+        u32 power = job.base + code;
+        if (code == kEscape) power = next < job.packed_bytes ? packed[next++] : 0;
+        const u32 rest = packed[mantissa_index(tile, lane, i)];
+        values[value_index(tile, lane, i)] =
+            static_cast<u16>((rest & 0x80) << 8 | power << 7 | (rest & 0x7F));
+      }
+    }
+  }
+}
+
+}  // namespace tmsi::codec

@@ -1,0 +1,164 @@
+/* The C interface of the native core. It is private to the Python package that bundles it.
+ *
+ * Every function may be called from any thread, and none calls back into its caller. A call that
+ * fails has changed nothing that a caller can lose, and leaves its reason in tmsi_last_error().
+ */
+#ifndef TMSI_H
+#define TMSI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TMSI_API __attribute__((visibility("default")))
+
+#define TMSI_MAX_TAGS 1024
+#define TMSI_MAX_TAG_BYTES 255
+#define TMSI_MAX_DEVICES 64
+#define TMSI_CPU (-1)
+
+typedef enum {
+  TMSI_OK = 0,
+  TMSI_INVALID = 1,
+  TMSI_OUT_OF_MEMORY = 2,
+  TMSI_BACKUP = 3,
+  TMSI_DRIVER = 4,
+  TMSI_FORKED = 5,
+  TMSI_NOT_OURS = 6,
+  TMSI_NO_BACKUP = 7,
+  TMSI_INTERNAL = 8,
+} tmsi_status;
+
+/* Where contents wait during a pause. */
+typedef enum {
+  TMSI_KEEP_AS_ALLOCATED = -1, /* only in a tmsi_request */
+  TMSI_KEEP_NONE = 0,
+  TMSI_KEEP_HOST = 1,
+  TMSI_KEEP_DISK = 2,
+  TMSI_KEEP_GRAPH = 3, /* only in a zone: NONE until tmsi_keep_graphs(), then HOST */
+} tmsi_keep;
+
+/* A zone is a tag and a tmsi_keep in one number. */
+#define TMSI_ZONES_PER_TAG 4
+#define TMSI_ZONE(tag, keep) ((tag) * TMSI_ZONES_PER_TAG + (keep))
+
+typedef struct {
+  int32_t tag;
+  int32_t keep;
+} tmsi_request;
+
+typedef struct {
+  uint64_t address;
+  uint64_t size;
+} tmsi_range;
+
+typedef struct {
+  const char* folder;  /* for disk backups */
+  uint64_t host_limit; /* for all tags together; UINT64_MAX for none */
+  int32_t skip_unchanged;
+  int32_t pack;
+  int32_t pin;
+  int32_t retain;
+  int32_t poison;
+} tmsi_options;
+
+/* Bytes of contents dealt with so far. Another thread may read it during the call. May be null. */
+typedef struct {
+  uint64_t done;
+  uint64_t total;
+} tmsi_meter;
+
+typedef struct {
+  uint64_t size_bytes;
+  uint64_t device_bytes;
+  uint64_t host_bytes;
+  uint64_t disk_bytes;
+  uint64_t last_move_bytes;
+  uint64_t cpu_bytes; /* the part of device_bytes that the CPU backend holds */
+  int32_t paused;
+  int32_t undefined;
+} tmsi_stats;
+
+typedef struct {
+  uint64_t address;
+  uint64_t size;
+  int32_t tag;
+  int32_t device;
+  int32_t paused;
+} tmsi_segment;
+
+/* Messages. The strings belong to the calling thread and last until its next such call. */
+TMSI_API const char* tmsi_last_error(void);
+TMSI_API const char* tmsi_next_note(int32_t* is_warning); /* null when there is none */
+
+/* Fails in a fork of a process that had tags, as every call that needs a tag does. */
+TMSI_API tmsi_status tmsi_require_owner(void);
+
+/* Tags. Ids count up from 0, and a name always gives the same id. */
+TMSI_API tmsi_status tmsi_tag(const char* name, int32_t* tag);
+TMSI_API const char* tmsi_tag_name(int32_t tag); /* null past the last tag */
+TMSI_API tmsi_status tmsi_tag_stats(int32_t tag, tmsi_stats* stats);
+TMSI_API tmsi_status tmsi_keep_graphs(int32_t tag);
+
+/* Memory. tmsi_free waits for the device, as cudaFree does. */
+TMSI_API tmsi_status tmsi_alloc(int32_t zone, int32_t device, size_t size, void** address);
+TMSI_API tmsi_status tmsi_free(void* address);
+TMSI_API void tmsi_set_margin(uint64_t bytes);
+TMSI_API tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count);
+TMSI_API tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment);
+TMSI_API int32_t tmsi_owns(uint64_t address); /* waits for no move */
+
+/* Moves. Each is all-or-nothing over its tags. Whole chunks inside `discard` are not kept. */
+TMSI_API tmsi_status tmsi_pause(const tmsi_request* requests, size_t count,
+                                const tmsi_range* discard, size_t discard_count,
+                                const tmsi_options* options, tmsi_meter* meter);
+TMSI_API tmsi_status tmsi_resume(const int32_t* tags, size_t count, const tmsi_options* options,
+                                 tmsi_meter* meter);
+TMSI_API tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count,
+                                  const tmsi_options* options);
+
+/* The backup from the last pause. A view needs an unpacked backup in host memory, and keeps it
+ * mapped until its lease is ended. */
+TMSI_API tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination);
+TMSI_API tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** lease);
+TMSI_API void tmsi_backup_end_lease(void* lease);
+
+/* Kernels. tmsi_warm loads them, so that no pause has to. Call it outside graph capture. */
+TMSI_API tmsi_status tmsi_set_nvrtc(const char* library);
+TMSI_API tmsi_status tmsi_warm(int32_t device);
+
+/* torch. The callbacks have the signatures that CUDAPluggableAllocator takes. Those of
+ * TMSI_ORDINARY give what cudaMalloc does, whatever torch's settings are. */
+#define TMSI_ORDINARY (-1)
+TMSI_API void* tmsi_torch_alloc_callback(int32_t zone);
+TMSI_API void* tmsi_torch_free_callback(int32_t zone);
+TMSI_API tmsi_status tmsi_hook_cpu_allocator(void);
+TMSI_API int32_t tmsi_route_cpu(int32_t zone); /* this thread; -1 for none; returns the old zone */
+
+/* Archives: unnamed files that are written once and read by this process or its forks. They use no
+ * tag, and no CUDA until they are read to a GPU. A piece that is read to address 0 is skipped. */
+typedef struct tmsi_archive tmsi_archive;
+TMSI_API tmsi_status tmsi_archive_open(const char* folder, tmsi_archive** archive);
+TMSI_API tmsi_status tmsi_archive_write(tmsi_archive* archive, const tmsi_range* pieces,
+                                        size_t count, tmsi_meter* meter);
+TMSI_API tmsi_status tmsi_archive_read(tmsi_archive* archive, const uint64_t* addresses,
+                                       size_t count, int32_t device, tmsi_meter* meter);
+TMSI_API void tmsi_archive_close(tmsi_archive* archive);
+
+/* Probes. None makes a CUDA context. */
+TMSI_API tmsi_status tmsi_probe_driver(int32_t* version, int32_t* device_count);
+TMSI_API tmsi_status tmsi_probe_device(int32_t device, char* name, size_t capacity,
+                                       int32_t* has_virtual_memory);
+TMSI_API tmsi_status tmsi_probe_nvrtc(int32_t* major, int32_t* minor);
+TMSI_API tmsi_status tmsi_probe_host(uint64_t* available_bytes);
+TMSI_API tmsi_status tmsi_probe_folder(const char* folder, int32_t* direct_io, int32_t* in_memory,
+                                       uint64_t* free_bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

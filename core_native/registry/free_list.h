@@ -1,0 +1,50 @@
+// The unused parts of an address range.
+#pragma once
+
+#include <iterator>
+#include <map>
+#include <optional>
+
+#include "support/sizes.h"
+
+namespace tmsi {
+
+class FreeList {
+ public:
+  size_t bytes() const { return bytes_; }
+
+  // The lowest place that fits.
+  std::optional<Address> take(size_t size) noexcept {
+    if (size > bytes_) return std::nullopt;
+    for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
+      auto& [end, start] = *hole;
+      if (end - start < size) continue;
+      const Address taken = start;
+      start += size;
+      bytes_ -= size;
+      if (start == end) holes_.erase(hole);
+      return taken;
+    }
+    return std::nullopt;
+  }
+
+  void give(Address start, size_t size) {
+    if (size == 0) return;
+    auto hole = holes_.upper_bound(start);
+    if (hole == holes_.end() || hole->second != start + size) {
+      hole = holes_.emplace_hint(hole, start + size, start);
+    }
+    hole->second = start;
+    if (hole != holes_.begin() && std::prev(hole)->first == start) {
+      hole->second = std::prev(hole)->second;
+      holes_.erase(std::prev(hole));
+    }
+    bytes_ += size;
+  }
+
+ private:
+  std::map<Address, Address> holes_;  // end -> start, so that taking from the start keeps the key
+  size_t bytes_ = 0;
+};
+
+}  // namespace tmsi

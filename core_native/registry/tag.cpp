@@ -1,0 +1,113 @@
+#include "registry/tag.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "registry/registry.h"
+
+namespace tmsi {
+namespace {
+
+constexpr size_t kAlignment = 512;  // what torch's caching allocator assumes
+constexpr size_t kLargestSmall = 32 * kMiB;
+constexpr size_t kSharedSpan = 128 * kMiB;
+constexpr size_t kLargestSegment = size_t{1} << 46;
+
+// A new slab is larger than asked for by at most this share of the small segments so far.
+constexpr size_t kLookAheadShare = 16;
+
+void require_margin(Device& device, size_t size, size_t margin) {
+  if (margin == 0 || device.ordinal == TMSI_CPU) return;
+  const size_t free = device.free_bytes();
+  if (free >= size && free - size >= margin) return;
+  throw Error(TMSI_OUT_OF_MEMORY, describe_bytes(size) + " would cut into the margin of " +
+                                      describe_bytes(margin) + " on " + device.name());
+}
+
+}  // namespace
+
+Address Tag::allocate(Device& device, tmsi_keep keep, size_t size, size_t margin) {
+  if (size > kLargestSegment) throw Error(TMSI_OUT_OF_MEMORY, "no device is that large");
+  size = round_up(size, kAlignment);
+  if (size <= kLargestSmall) return allocate_small(device, keep, size, margin);
+  require_margin(device, size, margin);
+  return allocate_in_new_span(device, keep, size, round_up(size, kChunk));
+}
+
+Address Tag::allocate_small(Device& device, tmsi_keep keep, size_t size, size_t margin) {
+  std::vector<Span*> candidates;
+  size_t small_bytes = 0;
+  for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
+    if (!span->shared || span->paused || span->keep != keep || &span->device() != &device) continue;
+    if (const auto segment = span->place(size)) return *segment;
+    small_bytes += span->segment_bytes();
+    if (span->size() - span->segment_bytes() >= size) candidates.push_back(&*span);
+  }
+  const auto in_new_slab = [&](size_t slab_size) {
+    require_margin(device, slab_size, margin);
+    for (Span* span : candidates) {
+      if (const auto segment = span->place_in_new_slab(size, slab_size)) return *segment;
+    }
+    return allocate_in_new_span(device, keep, size, slab_size);
+  };
+  const size_t least = round_up(size, kChunk);
+  const size_t ahead = std::min(small_bytes / kLookAheadShare, kLargestSmall) / least * least;
+  try {
+    if (ahead > least) return in_new_slab(ahead);
+  } catch (const Error& error) {
+    if (error.status != TMSI_OUT_OF_MEMORY) throw;
+  }
+  return in_new_slab(least);
+}
+
+Address Tag::allocate_in_new_span(Device& device, tmsi_keep keep, size_t size, size_t slab_size) {
+  const bool shared = size <= kLargestSmall;
+  std::list<Span> fresh;
+  Span& span = fresh.emplace_back(device, shared ? kSharedSpan : slab_size, keep, shared);
+  const Address segment = span.place_in_new_slab(size, slab_size).value();
+  registry::enter(*this, span);
+  spans.splice(spans.end(), fresh);
+  return segment;
+}
+
+void Tag::free(Span& span, Address segment) {
+  if (!span.paused && !insist([&] { span.device().synchronize(); })) {
+    throw Error(TMSI_DRIVER,
+                "memory was not freed, because " + span.device().name() + " has failed");
+  }
+  span.remove(segment);
+  if (!span.segments().empty()) return;
+  registry::leave(span);
+  spans.remove_if([&](const Span& other) { return &other == &span; });
+}
+
+void Tag::publish_stats() noexcept {
+  tmsi_stats now{};
+  for (const Span& span : spans) {
+    now.size_bytes += span.segment_bytes();
+    now.device_bytes += span.mapped_bytes();
+    if (span.device().ordinal == TMSI_CPU) now.cpu_bytes += span.mapped_bytes();
+    if (!span.backup) continue;
+    now.host_bytes += span.backup->host_bytes();
+    now.disk_bytes += span.backup->disk_bytes();
+  }
+  now.last_move_bytes = last_move_bytes;
+  now.paused = paused;
+  now.undefined = undefined;
+  std::lock_guard lock(published_mutex_);
+  published_ = now;
+}
+
+tmsi_stats Tag::stats() {
+  // Anything but a move lets go of the mutex soon, and leaves nothing published.
+  std::unique_lock lock(mutex, std::try_to_lock);
+  while (!lock.owns_lock() && !moving) {
+    std::this_thread::yield();
+    lock.try_lock();
+  }
+  if (lock.owns_lock()) publish_stats();
+  std::lock_guard published_lock(published_mutex_);
+  return published_;
+}
+
+}  // namespace tmsi

@@ -1,0 +1,47 @@
+// Memory that is paused and resumed together.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <string>
+
+#include "registry/span.h"
+
+namespace tmsi {
+
+class Tag {
+ public:
+  Tag(int number, std::string text) : id(number), name(std::move(text)) {}
+
+  const int id;
+  const std::string name;
+  std::atomic<bool> keeps_graphs{false};
+  std::atomic<bool> moving{false};
+
+  // While a move holds the mutex, these are the figures from before it.
+  tmsi_stats stats();
+
+  // Held for a whole move, and for everything below. Several are taken in the order of their ids.
+  // torch waits for it with its allocator's lock held, and perhaps the GIL: take neither under it.
+  std::mutex mutex;
+
+  // `margin` bytes of a GPU are left free.
+  Address allocate(Device& device, tmsi_keep keep, size_t size, size_t margin);
+  void free(Span& span, Address segment);
+  void publish_stats() noexcept;
+
+  std::list<Span> spans;  // oldest first
+  bool paused = false;
+  bool undefined = false;
+  uint64_t last_move_bytes = 0;
+
+ private:
+  Address allocate_small(Device& device, tmsi_keep keep, size_t size, size_t margin);
+  Address allocate_in_new_span(Device& device, tmsi_keep keep, size_t size, size_t slab_size);
+
+  std::mutex published_mutex_;
+  tmsi_stats published_{};
+};
+
+}  // namespace tmsi

@@ -1,0 +1,42 @@
+// Room in host memory for blocks, counted against one budget for the process.
+#pragma once
+
+#include <memory>
+
+#include "device/device.h"
+
+namespace tmsi {
+
+// Up to a block of host memory at a fixed place in `pages`. Only its first bytes() are paid for.
+class HostSlot {
+ public:
+  HostSlot(Device& device, std::shared_ptr<HostPages> pages, size_t offset);
+  ~HostSlot();
+  HostSlot(const HostSlot&) = delete;
+  HostSlot& operator=(const HostSlot&) = delete;
+
+  char* data() const { return pages_->data() + offset_; }
+  size_t bytes() const { return claimed_; }
+  size_t uncommitted_bytes() const { return claimed_ - committed_; }
+  bool pinned() const { return pinned_; }
+
+  // Claims `wanted` bytes, whole chunks, or as many as keep the process within `limit`. A shrink
+  // happens at once; growth waits for commit(), which is slow and runs on worker threads.
+  void resize(size_t wanted, uint64_t limit);
+  bool needs_commit(bool pin) const {
+    return claimed_ > committed_ || (pin && claimed_) != pinned_;
+  }
+  void commit(bool pin);
+
+ private:
+  void unpin() noexcept;
+
+  Device& device_;
+  const std::shared_ptr<HostPages> pages_;
+  const size_t offset_;
+  size_t claimed_ = 0;
+  size_t committed_ = 0;
+  bool pinned_ = false;
+};
+
+}  // namespace tmsi
