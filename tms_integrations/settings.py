@@ -1,0 +1,136 @@
+"""The table of options and their environment variables.
+
+The variables are public and docs/settings.md describes them. The names in this module are not.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+__all__: list[str] = []
+
+T = TypeVar("T")
+
+_ON = {"1", "true", "t", "yes", "y", "on"}
+_OFF = {"0", "false", "f", "no", "n", "off"}
+_NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_SECONDS_IN = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hour", "hours"], 3600.0),
+    "ms": 0.001,
+}
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in _ON | _OFF:
+        raise ValueError("expected 1, true, yes or on, or 0, false, no or off")
+    return word in _ON
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `64G` and `64GiB` count in powers of 1024, and `64GB` in powers of 1000."""
+    match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])(i?)(b?)|b?)", text.strip().lower())
+    if match is None:
+        raise ValueError("expected a size such as 512MiB, 64G or 1.5 TB")
+    number, prefix, binary, byte = match.groups()
+    unit = 1000 if byte and not binary else 1024
+    return int(Decimal(number) * unit ** ("kmgt".index(prefix) + 1 if prefix else 0))
+
+
+def _parse_seconds(text: str) -> float:
+    word = text.strip().lower()
+    if word in ("inf", "forever"):
+        return math.inf
+    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", word)
+    if match is None or match[2] not in _SECONDS_IN:
+        raise ValueError("expected a time such as 30, 90s or 5 min")
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+def _parse_store(text: str) -> Literal["host", "disk"]:
+    word = text.strip().lower()
+    if word not in ("host", "cpu", "disk"):
+        raise ValueError("expected host or disk")
+    return "disk" if word == "disk" else "host"
+
+
+def _parse_folder(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text.strip())))
+
+
+OPTIONS: list["Option[Any]"] = []
+
+
+class Option(Generic[T]):
+    """One setting: what the program chose, or else its variable, or else its default."""
+
+    def __init__(self, variable: str, parse: Callable[[str], T], default: T, help: str) -> None:
+        self.variable = variable
+        self.default = default
+        self.help = help
+        self._parse = parse
+        self._chosen: T | None = None
+        OPTIONS.append(self)
+
+    def get(self) -> T:
+        if self._chosen is not None:
+            return self._chosen
+        text = os.environ.get(self.variable, "")
+        if not text.strip():
+            return self.default
+        try:
+            return self._parse(text)
+        except ValueError as error:
+            raise ValueError(f"{self.variable}={text[:100]!r} is not valid: {error}") from None
+
+    def override(self, value: T | None) -> None:
+        self._chosen = value
+
+
+def _switch(variable: str, default: bool, help: str) -> Option[bool]:
+    return Option(variable, parse_switch, default, help)
+
+
+RETAIN = _switch("TMS_RETAIN_CPU_BACKUP", True, "keep backups after a resume")
+SKIP_UNCHANGED = _switch("TMS_SKIP_UNCHANGED", True, "copy only chunks that have changed")
+PACK = _switch("TMS_PACK", True, "pack bf16 chunks, and store no zero chunks")
+PIN = _switch("TMS_PIN", True, "pin host backups")
+HOST_LIMIT: Option[int | None] = Option(
+    "TMS_HOST_LIMIT", parse_size, None, "host memory for backups; the rest spills to disk"
+)
+DISK_DIR: Option[Path | None] = Option(
+    "TMS_DISK_BACKUP_DIR", _parse_folder, None, "the folder for disk backups"
+)
+PROGRESS = _switch("TMS_PROGRESS", True, "show a bar on a terminal for moves over a second")
+GUARD = _switch("TMS_GUARD", False, "raise on any operation on a paused tensor")
+POISON = _switch("TMS_POISON", False, "fill contents that were not kept with NaN at resume")
+
+PLUGIN = _switch("TMS_PLUGIN", True, "let the engine plugins take effect")
+BACKUP: Option[Literal["host", "disk"]] = Option(
+    "TMS_BACKUP", _parse_store, "host", "where the engine plugins keep contents"
+)
+PREPARE: Option[bool | None] = Option(
+    "TMS_PREPARE", parse_switch, None, "ready the backup once an engine has loaded its weights"
+)
+RESUME_TIMEOUT = Option(
+    "TMS_RESUME_TIMEOUT", _parse_seconds, 60.0, "how long the engine plugins wait for memory"
+)
+
+INIT_ENABLE = _switch("TMS_INIT_ENABLE", False, "with the hook: tag every cudaMalloc 'default'")
+INIT_CPU_BACKUP = _switch("TMS_INIT_ENABLE_CPU_BACKUP", False, "keep that memory on the host")
+INIT_DISK_BACKUP = _switch("TMS_INIT_ENABLE_DISK_BACKUP", False, "keep that memory on disk")
+
+
+def backup_folder() -> Path:
+    """/var/tmp comes before /tmp, which is often in memory."""
+    chosen = DISK_DIR.get()
+    if chosen is not None:
+        return chosen
+    usable = (path for path in (os.getenv("TMPDIR", ""), "/var/tmp") if os.access(path, os.W_OK))
+    return Path(os.path.abspath(next(usable, "/tmp")))
