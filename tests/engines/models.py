@@ -1,0 +1,49 @@
+"""Random Llama checkpoints, so that an engine can start without a download."""
+
+from pathlib import Path
+
+SHAPES = {
+    "tiny": {
+        "vocab_size": 32000,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "initializer_range": 0.06,
+    },
+    "8b": {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+}
+
+
+def write_llama(folder, size="tiny", seed=1):
+    """Returns the folder's name. The 8B shape gets no weights: load it with the dummy format."""
+    import tokenizers
+    import torch
+    import transformers
+
+    shape = SHAPES[size]
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **shape)
+    if size == "8b":
+        config.save_pretrained(folder)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+
+    vocabulary = {f"w{index}": index for index in range(shape["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def weight_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))

@@ -1,0 +1,395 @@
+"""The plugin inside the real vLLM's worker, executor and server, with no model running."""
+
+import logging
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.engines import launch
+from tests.engines.contents import MIB, Model, noise
+from tms_integrations import errors
+from tms_integrations import vllm as plugin
+
+pytestmark = [pytest.mark.vllm, pytest.mark.fake]
+
+TAGS = {"weights", "kv_cache", "runtime", "workspace"}
+EVERYTHING = {"small", "buffer", "plain", "large"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _vllm_on_cuda():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in launch.vllm_environment().items():
+            patch.setenv(name, value)
+        import vllm.v1.worker.gpu_worker  # noqa: F401
+        from vllm.platforms import PlatformEnum, current_platform
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        patch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
+        patch.setattr("vllm.v1.worker.worker_base.set_current_vllm_config", mock.MagicMock())
+        yield
+
+
+def start_worker(**model_config):
+    """A real worker, taken through its wrapper as far as the device."""
+    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    config = {
+        "enable_sleep_mode": True,
+        "enable_cumem_allocator": True,
+        "sleep_mode_backend": "cumem",
+        "sleep_preserve_parameter_names": [],
+        "enable_nccl_comm_suspend": False,
+    }
+    worker = object.__new__(Worker)
+    worker.model_config = SimpleNamespace(**config | model_config)
+    worker.vllm_config = SimpleNamespace(
+        model_config=worker.model_config, parallel_config=SimpleNamespace(data_parallel_index=0)
+    )
+    worker.rank = 0
+    worker._sleep_mode_backend = None
+    worker.init_device = worker.compile_or_warm_up_model = lambda: None
+    wrapper = WorkerWrapperBase()
+    wrapper.worker, wrapper.vllm_config = worker, worker.vllm_config
+    wrapper.init_device()
+    return worker
+
+
+@pytest.fixture
+def worker(fake, monkeypatch):
+    monkeypatch.setenv("TMS_RESUME_TIMEOUT", "0")
+    worker = start_worker()
+    pool = worker._maybe_get_memory_pool_context
+    with pool("weights"):
+        worker.model = Model()
+    worker.values = noise(64 * MIB)
+    with pool("runtime"):
+        worker.state = worker.values[:64].cuda()
+        with pool("kv_cache"):
+            worker.cache = worker.values.cuda()
+    with pool("workspace"):
+        worker.scratch = torch.empty(MIB, device="cuda")
+    worker.model_runner = SimpleNamespace(model=worker.model, get_draft_model=lambda: None)
+    yield worker
+    monkeypatch.undo()
+    fake.set_neighbour(0)
+    allocator().wake_up()
+    vars(worker).clear()
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM's loggers do not propagate to the root."""
+    logger = logging.getLogger("vllm.tms_integrations")
+    logger.addHandler(caplog.handler)
+    caplog.set_level(logging.INFO, logger.name)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+def allocator():
+    from vllm.device_allocator import get_mem_allocator_instance
+
+    return get_mem_allocator_instance()
+
+
+def paused(saver):
+    return {tag for tag, stats in saver.stats().items() if stats.state == "paused"} & TAGS
+
+
+def leave_free(fake, nbytes):
+    fake.set_neighbour(torch.cuda.mem_get_info()[0] - nbytes)
+
+
+def break_backups(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TMS_BACKUP", "disk")
+    monkeypatch.setenv("TMS_DISK_BACKUP_DIR", str(tmp_path / "file" / "folder"))
+
+
+def add_extensible_cache(worker, nbytes):
+    """vLLM's real cache, on vLLM's own driver calls."""
+    from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
+
+    blocks = nbytes // MIB
+    tensor = SimpleNamespace(host_resident=False, size=nbytes, block_stride=MIB)
+    config = SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=blocks)
+    cache = ExtensibleKVCache(config, torch.device("cuda", 0), mock.Mock())
+    cache.commit(blocks)
+    worker.model_runner.extensible_kv_cache = cache
+    return cache
+
+
+def executor_of(*workers):
+    from vllm.v1.executor.abstract import Executor
+
+    class Direct(Executor):
+        _init_executor = check_health = __init__ = lambda self: None
+
+        def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+            try:
+                return [
+                    method(each, *args) if callable(method) else getattr(each, method)(**kwargs)
+                    for each in workers
+                ]
+            except Exception as error:
+                pytest.fail(f"vLLM would leave replies unread after {error!r}")
+
+    executor = Direct()
+    executor.model_config = workers[0].model_config
+    executor.parallel_config = SimpleNamespace(world_size=len(workers))
+    executor.sleeping_tags = set()
+    return executor
+
+
+def test_our_allocator_has_all_of_vllms_interface(worker):
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    public = {name for name, value in vars(CuMemAllocator).items() if name[0] != "_"}
+    assert type(allocator()).__module__.startswith("tms_integrations")
+    assert public - set(dir(allocator())) == {"instance", "get_instance", "default_tag"}
+    assert plugin.status().takes_effect
+
+
+@pytest.mark.parametrize(
+    ("config", "variables"),
+    [
+        ({"enable_sleep_mode": False}, {}),
+        ({"sleep_mode_backend": "other"}, {}),
+        ({}, {"TMS_PLUGIN": "0"}),
+    ],
+)
+def test_the_plugin_keeps_out(monkeypatch, config, variables):
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    monkeypatch.setattr(CuMemAllocator, "instance", None)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert "sleep" not in vars(start_worker(**config))
+    assert CuMemAllocator.instance is None
+
+
+def test_other_platforms_keep_vllms_allocator(monkeypatch):
+    from vllm.platforms import PlatformEnum, current_platform
+
+    monkeypatch.setattr(current_platform, "_enum", PlatformEnum.ROCM)
+    assert "sleep" not in vars(start_worker())
+
+
+def test_another_release_is_refused_with_a_warning(monkeypatch, log):
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from tms_integrations.vllm import _plugin
+
+    monkeypatch.setattr(WorkerWrapperBase, "init_device", lambda self: None)
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.99.0")
+    _plugin.register.__wrapped__(plugin._SUPPORT)
+    start_worker(enable_sleep_mode=False)
+    assert not log.records
+    assert "sleep" not in vars(start_worker())
+    assert "vLLM 0.99.0" in log.text and "0.25.x to 0.35.x" in log.text
+
+
+def test_a_mistyped_variable_stops_the_launch(monkeypatch):
+    monkeypatch.setattr("vllm.device_allocator.cumem.CuMemAllocator.instance", None)
+    monkeypatch.setenv("TMS_HOST_LIMIT", "lots")
+    with pytest.raises(ValueError, match="TMS_HOST_LIMIT"):
+        start_worker()
+
+
+def test_level_1_and_waking_by_tag(worker, saver, fake, log):
+    awake = fake.used()
+    worker.sleep(1)
+    assert paused(saver) == TAGS and awake - fake.used() >= 90 * MIB
+    assert saver.stats()["kv_cache"].host_bytes == 0
+    worker.wake_up(["weights"])
+    worker.wake_up(["weights"])
+    assert paused(saver) == {"kv_cache"}
+    assert worker.model.intact() == EVERYTHING
+    assert torch.equal(worker.state.cpu(), worker.values[:64])
+    worker.wake_up(["kv_cache"])
+    assert paused(saver) == set()
+    assert log.text.count("released") == 1 and "resumed kv_cache (64" in log.text
+
+
+def test_level_2_keeps_what_shares_a_segment_with_a_parameter(worker, saver):
+    model = worker.model
+    assert len({t.data_ptr() // (2 * MIB) for t in (model.small, model.buffer, model.plain)}) == 1
+    worker.sleep(2)
+    assert saver.stats()["weights"].last_move_bytes <= 4 * MIB
+    worker.wake_up()
+    assert "large" not in model.intact()
+    model.reload_parameters()
+    assert model.intact() == EVERYTHING
+
+
+def test_level_2_keeps_the_parameters_that_the_user_names(worker):
+    worker.model_config.sleep_preserve_parameter_names = ["large"]
+    worker.sleep(2)
+    worker.wake_up()
+    assert "large" in worker.model.intact()
+
+
+def test_the_kv_cache_is_discarded_alone(worker, saver):
+    worker.discard(("kv_cache",))
+    assert paused(saver) == {"kv_cache"}
+    worker.sleep(1)
+    worker.wake_up()
+    assert worker.model.intact() == EVERYTHING
+
+
+def test_the_kv_cache_is_kept_while_the_weights_are_dropped(worker, saver):
+    allocator().sleep(offload_tags="kv_cache")
+    assert saver.stats()["weights"].undefined
+    allocator().wake_up(["kv_cache"])
+    assert paused(saver) == {"weights"}
+    assert torch.equal(worker.cache.cpu(), worker.values)
+
+
+def test_a_trainers_own_tags_are_left_alone(worker, saver, tag):
+    with saver.region(tag=tag):
+        own = torch.empty(8, device="cuda")
+    worker.sleep(1)
+    assert saver.stats()[tag].state == "active"
+    assert own.data_ptr() not in allocator().pointer_to_data
+
+
+def test_outside_code_reads_the_allocations(worker):
+    worker.discard(("kv_cache",))
+    allocations = allocator().pointer_to_data
+    data = allocations[worker.cache.data_ptr()]
+    assert (data.tag, data.handle[1], data.is_asleep) == ("kv_cache", 64 * MIB, True)
+    assert allocator().get_current_usage() == sum(d.handle[1] for d in allocations.values())
+
+
+def test_graphs_are_captured_into_a_tag_and_kept(worker, saver):
+    from vllm.compilation.cudagraph_pool import capture_pool
+
+    with (
+        capture_pool(None, SimpleNamespace(use_cumem_cudagraph_pool=True)) as pool,
+        torch.cuda.graph(torch.cuda.CUDAGraph(), pool=pool),
+    ):
+        constant = torch.empty(64, dtype=torch.uint8, device="cuda")
+    constant.copy_(worker.values[:64])
+    worker.sleep(2)
+    assert saver.stats()["cudagraph"].state == "paused"
+    worker.wake_up(["weights"])
+    assert torch.equal(constant.cpu(), worker.values[:64])
+
+
+def test_prepare_is_an_option(worker, monkeypatch):
+    with mock.patch("tms_integrations._runtime.runtime.prepare") as prepare:
+        worker.compile_or_warm_up_model()
+        prepare.assert_not_called()
+        monkeypatch.setenv("TMS_PREPARE", "yes")
+        worker.compile_or_warm_up_model()
+    assert prepare.call_args.args[0]["weights"] == "host"
+    assert "kv_cache" not in prepare.call_args.args[0]
+
+
+def test_the_host_budget_is_set_by_a_variable(worker, saver, monkeypatch):
+    monkeypatch.setenv("TMS_HOST_LIMIT", "12MiB")
+    worker.sleep(1)
+    weights = saver.stats()["weights"]
+    assert weights.host_bytes <= 12 * MIB <= weights.disk_bytes
+    worker.wake_up()
+    assert worker.model.intact() == EVERYTHING
+
+
+def test_a_wake_on_a_full_gpu_stays_asleep_and_works_later(worker, saver, fake, monkeypatch):
+    worker.sleep(1)
+    leave_free(fake, 60 * MIB)
+    with pytest.raises(errors.OutOfMemoryError):
+        worker.wake_up()
+    assert paused(saver) == TAGS
+    monkeypatch.setenv("TMS_RESUME_TIMEOUT", "60")
+    threading.Timer(0.2, fake.set_neighbour, [0]).start()
+    worker.wake_up()
+    assert worker.model.intact() == EVERYTHING
+
+
+def test_the_same_holds_for_the_cache_that_vllm_maps_itself(worker, saver, fake, monkeypatch):
+    cache = add_extensible_cache(worker, 512 * MIB)
+    worker.sleep(1)
+    leave_free(fake, 400 * MIB)
+    with pytest.raises(errors.OutOfMemoryError, match="512"):
+        worker.wake_up()
+    assert paused(saver) == TAGS and cache.physical_bytes == 0
+    monkeypatch.setenv("TMS_RESUME_TIMEOUT", "60")
+    threading.Timer(1, fake.set_neighbour, [0]).start()
+    worker.wake_up()
+    assert cache.physical_bytes == 512 * MIB and worker.model.intact() == EVERYTHING
+
+
+def test_a_failed_sleep_leaves_the_worker_whole(worker, saver, monkeypatch, tmp_path):
+    cache = add_extensible_cache(worker, 16 * MIB)
+    break_backups(monkeypatch, tmp_path)
+    with pytest.raises(errors.BackupError):
+        worker.sleep(1)
+    assert paused(saver) == set() and cache.physical_bytes == 16 * MIB
+
+
+def test_a_neighbour_that_takes_more_than_we_free_fails_no_sleep(worker, saver, fake, monkeypatch):
+    backend = worker.sleep_mode_backend
+    suspend = backend.suspend
+    monkeypatch.setattr(backend, "suspend", lambda *args: (suspend(*args), leave_free(fake, 0)))
+    worker.sleep(1)
+    assert paused(saver) == TAGS
+
+
+def test_a_wake_that_fails_on_another_worker_is_undone_here(worker, saver):
+    other = mock.Mock()
+    other.sleep.return_value = None
+    executor = executor_of(worker, other)
+    executor.sleep(1)
+    other._memory_saver.take_memory.side_effect = [errors.OutOfMemoryError("no room"), None]
+    with pytest.raises(errors.MemorySaverError, match="Worker 1: OutOfMemoryError: no room"):
+        executor.wake_up()
+    assert executor.is_sleeping and paused(saver) == TAGS
+    executor.wake_up()
+    assert not executor.is_sleeping and worker.model.intact() == EVERYTHING
+
+
+def test_a_sleep_that_fails_on_another_worker_can_be_woken_from(worker, saver):
+    other = mock.Mock()
+    other.sleep.side_effect = errors.BackupError("no room")
+    executor = executor_of(worker, other)
+    with pytest.raises(errors.MemorySaverError, match="wake the engine"):
+        executor.sleep(1)
+    executor.wake_up()
+    assert paused(saver) == set() and worker.model.intact() == EVERYTHING
+
+
+def test_shutdown_gives_memory_back_and_another_engine_can_start(worker, saver):
+    worker.sleep(1)
+    del worker.cache
+    allocator().release_pools()
+    assert saver.stats()["kv_cache"].size_bytes == 0
+    with start_worker()._maybe_get_memory_pool_context("kv_cache"):
+        assert torch.empty(8, device="cuda").data_ptr() in allocator().pointer_to_data
+
+
+def test_the_servers_metrics_include_the_workers(worker):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+    from vllm.entrypoints.serve import instrumentator
+
+    async def ask_all(utility, method, *_):
+        return [[getattr(worker, method)()]]
+
+    app = FastAPI()
+    app.state.args = SimpleNamespace(enable_sleep_mode=True, enable_offline_docs=False)
+    app.state.engine_client = mock.Mock(**{"engine_core.call_utility_all_async": ask_all})
+    instrumentator.register_instrumentator_api_routers(app)
+    line = 'tms_tag_paused{tag="weights",worker="dp0-rank0"} '
+    with TestClient(app) as client:
+        assert line + "0.0" in client.get("/metrics").text
+        worker.sleep(1)
+        assert line + "1.0" in client.get("/metrics").text
+        del worker.memory_saver_stats
+        assert line + "1.0" in client.get("/metrics").text

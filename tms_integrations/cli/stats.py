@@ -1,0 +1,61 @@
+"""`tms-integrations stats URL`: where a running server's GPU memory is."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from tms_integrations.cli._failure import CommandError
+
+# Longer than an engine waits for memory by default, since it answers nothing meanwhile.
+_TIMEOUT_SECONDS = 90
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "stats",
+        help="print the memory table of a running SGLang or vLLM server",
+        description="Print each tag's memory, and what lies outside any tag, for the workers of "
+        "a running SGLang or vLLM server.",
+    )
+    parser.add_argument("url", metavar="URL", help="the server, such as localhost:30000")
+    parser.add_argument("--api-key", help="the server's key, if it has one")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.set_defaults(func=_stats)
+
+
+def _stats(args: argparse.Namespace) -> int:
+    reports = _fetch(args.url, args.api_key)
+    if args.json:
+        figures = [{k: v for k, v in report.items() if k != "table"} for report in reports]
+        print(json.dumps(figures, indent=2))
+    else:
+        print("\n\n".join(f"Worker {report['worker']}\n{report['table']}" for report in reports))
+    return 0
+
+
+def _fetch(url: str, api_key: str | None) -> list[dict[str, Any]]:
+    from tms_integrations._engines.client import EngineError
+    from tms_integrations._engines.client_http import Server
+    from tms_integrations.sglang import _remote as sglang
+    from tms_integrations.vllm import _remote as vllm
+
+    server = Server(url, api_key=api_key, admin_api_key=None, timeout=_TIMEOUT_SECONDS)
+    try:
+        reports = vllm.reports(server)
+        if reports is None:
+            reports = sglang.reports(server)
+    except EngineError as error:
+        raise CommandError(str(error)) from None
+    if reports is None:
+        raise CommandError(
+            f"{server.url} is neither an SGLang server nor a vLLM server that was started with "
+            "VLLM_SERVER_DEV_MODE=1"
+        )
+    if not reports:
+        raise CommandError(
+            f"the engine at {server.url} does not run on tms-integrations. Start it with "
+            "--enable-memory-saver, and run `tms-integrations doctor` in its environment"
+        )
+    return reports

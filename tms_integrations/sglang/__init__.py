@@ -1,0 +1,33 @@
+"""The SGLang plugin: `--enable-memory-saver` runs on our core once this package is installed."""
+
+from __future__ import annotations
+
+from tms_integrations._engines.support import EngineStatus, Support
+
+__all__ = ["DISCARD_PARAMETERS", "register", "status"]
+
+DISCARD_PARAMETERS = "discard_parameters"
+"""Send this tag beside "weights" in a release to leave the parameters out of the backup."""
+
+_SUPPORT = Support(
+    name="SGLang",
+    distribution="sglang",
+    # Earlier releases cannot refuse a release, and their ranks cannot agree on a failure.
+    oldest=(1, 0),
+    newest=(1, 0),
+    groups=("sglang.srt.plugins",),
+    allow_list="SGLANG_PLUGINS",
+    empty_allow_list_allows_all=True,
+)
+
+
+def register() -> None:
+    """The entry point, which SGLang calls in each of its processes."""
+    from tms_integrations.sglang import _plugin
+
+    _plugin.register(_SUPPORT)
+
+
+def status() -> EngineStatus:
+    """Whether the plugin will take effect here. Does not import SGLang."""
+    return _SUPPORT.status()

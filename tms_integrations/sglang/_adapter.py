@@ -1,0 +1,103 @@
+"""What SGLang gets from `TorchMemorySaverAdapter.create(enable=True)`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
+from sglang.srt.constants import GPU_MEMORY_TYPE_CUDA_GRAPH as GRAPHS
+from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS as WEIGHTS
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.runner_utils.pool import (
+    get_global_graph_memory_pool,
+    set_global_graph_memory_pool,
+)
+from sglang.srt.runtime_context import get_parallel
+
+from tms_integrations import settings, torch_memory_saver
+from tms_integrations._engines.memory import EngineMemory
+from tms_integrations._engines.parameters import discardable_ranges
+from tms_integrations._runtime import runtime
+
+
+class Adapter:
+    """SGLang's adapter interface over our saver. The launcher gets one too, and starts nothing."""
+
+    enabled = True
+
+    def __init__(self, engine: str, logger: logging.Logger) -> None:
+        self._engine = engine
+        self._logger = logger
+        self._noted: list[str] | None = None
+        self.kept: set[str] = set()
+
+    @functools.cached_property
+    def memory(self) -> EngineMemory:
+        """Made at the first region, when the scheduler has its device and its ranks."""
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        memory = EngineMemory(
+            self._engine, f"dp{get_parallel().dp_rank or 0}-rank{rank}", self._logger
+        )
+        runtime.declare(*GPU_MEMORY_ALL_TYPES)
+        if envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH.get():
+            # Symmetric memory leaves and re-enters the shared pool by its id in mid-capture, and
+            # some runners capture into it without the adapter: it must be ours from the start.
+            self.kept.add(GRAPHS)
+            if get_global_graph_memory_pool() is None:
+                set_global_graph_memory_pool(torch_memory_saver.graph_pool(GRAPHS))
+        return memory
+
+    def configure_subprocess(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def region(self, tag: str, enable_cpu_backup: bool = False) -> AbstractContextManager[Any]:
+        _ = self.memory
+        place = settings.BACKUP.get() if enable_cpu_backup else None
+        if place:
+            self.kept.add(tag)
+        return torch_memory_saver.region(
+            tag=tag, enable_cpu_backup=place == "host", enable_disk_backup=place == "disk"
+        )
+
+    def cuda_graph(self, **options: Any) -> AbstractContextManager[Any]:
+        return torch_memory_saver.cuda_graph(**options)
+
+    def disable(self) -> AbstractContextManager[Any]:
+        return torch_memory_saver.disable()
+
+    def pause(self, tag: str) -> None:
+        if self._noted is None:
+            self.release([tag])
+        else:
+            self._noted.append(tag)
+
+    def resume(self, tag: str) -> None:
+        self.memory.resume([tag])
+
+    @contextmanager
+    def noting_pauses(self) -> Iterator[list[str]]:
+        """Inside, `pause` only adds its tag to the list."""
+        self._noted = []
+        try:
+            yield self._noted
+        finally:
+            self._noted = None
+
+    def release(self, tags: Iterable[str], overwritten: Collection[int] = ()) -> list[str]:
+        """Pause `tags`, all or none. Weights whose storages are in `overwritten` are not kept."""
+        plan = _plan(tags)
+        discard = discardable_ranges(WEIGHTS, overwritten) if WEIGHTS in plan else []
+        return self.memory.release(plan, discard)
+
+    def ready(self) -> None:
+        self.memory.ready(_plan(sorted(self.kept)), prepare_by_default=True)
+
+
+def _plan(tags: Iterable[str]) -> dict[str, str | None]:
+    # Replays read constants from the graph pool, whichever runner captured into it.
+    return {tag: settings.BACKUP.get() if tag == GRAPHS else None for tag in tags}

@@ -1,0 +1,112 @@
+"""Adds `--enable-memory-saver` and `enable_memory_saver=True` to vLLM's arguments.
+
+vLLM drops fields that it does not know, so the option is a short form of three that it does.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tms_integrations._engines.patching import wrap
+
+_MODULE = "vllm.engine.arg_utils"
+_MEANING = {
+    "enable_sleep_mode": True,
+    "sleep_mode_offload_cudagraph": True,
+    # That cache bypasses the allocator, so it would be in no tag.
+    "enable_extensible_kv_cache": False,
+}
+
+
+@functools.cache
+def install() -> None:
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+
+    for owner in (EngineArgs, AsyncEngineArgs):  # Each dataclass has an __init__ of its own.
+        wrap(owner, "__init__", _accept_keyword)
+    wrap(EngineArgs, "add_cli_args", _add_flag)
+    EngineArgs.add_cli_args = staticmethod(EngineArgs.add_cli_args)
+
+
+def install_when_defined() -> None:
+    """For a caller in the middle of vLLM's own imports, where the classes may not exist yet."""
+    if _defined():
+        install()
+    else:
+        sys.meta_path.insert(0, _Lookout())
+
+
+def _defined() -> bool:
+    return hasattr(sys.modules.get(_MODULE), "AsyncEngineArgs")
+
+
+class _Lookout:
+    """Finds no module. It calls `install` at the first import after the classes are defined."""
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        if _defined():
+            # A new list, because the import system is walking the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            install()
+
+
+def _accept_keyword(
+    original: Callable[..., None],
+    engine_args: Any,
+    *args: Any,
+    enable_memory_saver: bool | None = None,
+    **kwargs: Any,
+) -> None:
+    if not isinstance(enable_memory_saver, bool | None):
+        raise TypeError(f"enable_memory_saver must be True or False, not {enable_memory_saver!r}")
+    if enable_memory_saver:
+        if kwargs.get("enable_sleep_mode") is False:
+            raise ValueError("enable_memory_saver=True contradicts enable_sleep_mode=False")
+        for name, value in _MEANING.items():
+            # LLM passes None for what its caller left out. Older releases lack some fields.
+            if kwargs.get(name) is None and hasattr(engine_args, name):
+                kwargs[name] = value
+    original(engine_args, *args, **kwargs)
+
+
+def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
+    parser = original(*args, **kwargs)
+    parser.add_argument_group("MemorySaver", "Added by tms-integrations.").add_argument(
+        "--enable-memory-saver",
+        "--no-enable-memory-saver",
+        action=_Flag,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="Turn on sleep mode, with the weights, the KV cache and the CUDA graphs in memory "
+        "that sleep releases.",
+    )
+    return parser
+
+
+class _Flag(argparse.Action):
+    """Sets the three fields. The negative form takes back an earlier flag, a config file's say."""
+
+    _namespace: argparse.Namespace | None = None
+    _before: dict[str, Any]
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        fields = vars(namespace)
+        if self._namespace is not namespace:
+            self._namespace = namespace
+            self._before = {name: fields[name] for name in _MEANING if name in fields}
+        negative = (option_string or "").startswith("--no-")
+        for name, before in self._before.items():
+            if negative:
+                fields[name] = before
+            elif before == parser.get_default(name):  # A field that the user set wins.
+                fields[name] = _MEANING[name]
