@@ -1,0 +1,76 @@
+"""Turns what the user passed as `engines` into connected replicas."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, cast
+
+from tms_integrations._engines.client import Client
+from tms_integrations._engines.client_http import Server
+from tms_integrations.rlhf._connect import engine_client, server_client
+from tms_integrations.rlhf._options import Options
+from tms_integrations.rlhf._ray import ActorClient, is_actor
+from tms_integrations.rlhf._replica import Replica
+from tms_integrations.rlhf._state import report
+
+
+def connect_all(
+    engines: Any, options: Options, api_key: str | None, admin_api_key: str | None
+) -> list[Replica]:
+    if engines is None:
+        return []
+    given = list(engines) if isinstance(engines, list | tuple) else [engines]
+    if not given:
+        raise ValueError("the list of engines is empty; on a rank that drives none, pass None")
+
+    # Whatever is wrong with the arguments themselves is raised here, before any connection.
+    targets: list[Server | ActorClient | Client] = []
+    labels: list[str] = []
+    identities: list[object] = []
+    for engine in given:
+        if isinstance(engine, str):
+            timeout = options.timeout
+            server = Server(engine, api_key=api_key, admin_api_key=admin_api_key, timeout=timeout)
+            targets.append(server)
+            labels.append(server.url)
+            identities.append(server.url)
+        else:
+            make = ActorClient if is_actor(engine) else engine_client
+            targets.append(make(engine, options.timeout))
+            labels.append("Ray actor" if is_actor(engine) else type(engine).__name__)
+            identities.append(engine)
+        if identities[-1] in identities[:-1]:
+            raise ValueError(f"engines holds the same engine twice: {labels[-1]}")
+    names = [f"replica {index} ({label})" for index, label in enumerate(labels)]
+
+    replicas: list[Replica] = []
+    failures: dict[int, Exception] = {}
+    with ThreadPoolExecutor(len(targets), "tms-rlhf") as threads:
+        pending: dict[int, Future[Replica]] = {
+            index: threads.submit(_connect, index, names[index], target, options)
+            for index, target in enumerate(targets)
+            if isinstance(target, Server | ActorClient)
+        }
+        for index, (name, target) in enumerate(zip(names, targets, strict=True)):
+            try:
+                future = pending.get(index)
+                replicas.append(
+                    future.result() if future else _connect(index, name, target, options)
+                )
+            except Exception as error:
+                failures[index] = error
+    report("connecting", failures, names)
+    return replicas
+
+
+def _connect(
+    index: int, name: str, target: Server | ActorClient | Client, options: Options
+) -> Replica:
+    if isinstance(target, Server):
+        client, local, in_process = server_client(target), target.is_local(), False
+    elif isinstance(target, ActorClient):
+        client, local, in_process = cast(Client, target), target.connect(), False
+    else:
+        client, local, in_process = target, True, True
+    by_disk = options.transport == "disk" or (options.transport == "auto" and not local)
+    return Replica(index, name, client, by_disk=by_disk, in_process=in_process, abort=options.abort)

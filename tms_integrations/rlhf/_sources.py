@@ -1,0 +1,125 @@
+"""Turns whatever a trainer hands over into named tensors that can be read right now."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from tms_integrations import torch_memory_saver
+from tms_integrations._runtime import runtime
+from tms_integrations.errors import PausedMemoryError
+
+_Tensors: TypeAlias = (
+    torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+)
+Weights: TypeAlias = _Tensors | Callable[[], _Tensors]
+
+
+def check_source(weights: object) -> None:
+    plausible = callable(weights) or isinstance(weights, Iterable)
+    if not plausible or isinstance(weights, str | bytes | torch.Tensor):
+        raise TypeError(
+            "weights are a module, a state dict, (name, tensor) pairs or a function that returns "
+            f"one of these, not {type(weights).__name__}"
+        )
+
+
+def pairs_of(weights: Weights) -> Iterable[Any]:
+    """The source's items, unchecked: a list where they all exist already."""
+    source: Any = weights
+    if callable(source) and not isinstance(source, torch.nn.Module):
+        source = source()
+    check_source(source)
+    if isinstance(source, torch.nn.Module):
+        return _module_pairs(source)
+    return list(source.items()) if isinstance(source, Mapping) else source
+
+
+def sizes_of(pairs: Iterable[Any]) -> list[int] | None:
+    """Each tensor's size, if that can be had without using the source up."""
+    if not isinstance(pairs, list):
+        return None
+    return [tensor.numel() * tensor.element_size() for _, tensor in map(_checked, pairs)]
+
+
+def readable(
+    pairs: Iterable[Any], shapes: Mapping[str, torch.Size]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Check each pair, also against the `shapes` of earlier pushes, and fetch its values."""
+    seen = set()
+    for name, tensor in map(_checked, pairs):
+        if name in seen:
+            raise ValueError(f"the weights hold {name!r} twice")
+        seen.add(name)
+        if tensor.shape != shapes.get(name, tensor.shape):
+            raise ValueError(
+                f"{name!r} has the shape {tuple(tensor.shape)}, "
+                f"but the engine was given {tuple(shapes[name])} before"
+            )
+        yield name, _gathered(name, tensor) if _is_dtensor(tensor) else _values(name, tensor)
+    if not seen:
+        raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
+
+
+def _module_pairs(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    wrapper = getattr(module, "_orig_mod", module)  # torch.compile
+    if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        module = wrapper.module
+    # keep_vars: detaching would be an operation on tensors that may be paused.
+    state = module.state_dict(keep_vars=True)
+    return [
+        (name.replace("_orig_mod.", ""), value)
+        for name, value in state.items()
+        if not name.endswith("_extra_state")
+    ]
+
+
+def _checked(pair: Any) -> tuple[str, torch.Tensor]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise TypeError(
+            f"weights are (name, tensor) pairs, as from named_parameters(); got a "
+            f"{type(pair).__name__} that is not one"
+        )
+    name, tensor = pair
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    if tensor.is_meta:
+        raise ValueError(f"{name!r} is on the meta device, so it has no values")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ValueError(f"{name!r} is sparse, nested or of a quantized dtype: make it dense")
+    return name, tensor
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _gathered(name: str, tensor: Any) -> torch.Tensor:
+    """A collective: every rank of the mesh has to get here."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = tensor.device_mesh
+    with torch.no_grad():
+        # The shard may be paused, or offloaded to where the mesh's backend cannot read it.
+        shard = _values(name, tensor._local_tensor).to(mesh.device_type)
+        live = DTensor.from_local(
+            shard, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        )
+        return live.full_tensor()
+
+
+def _values(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    segment = runtime.segment_at(tensor.data_ptr()) if runtime.paused else None
+    if segment is None or not segment.paused:
+        return tensor.detach()
+    backup = torch_memory_saver.get_cpu_backup(tensor, zero_copy=True)
+    if backup is None:
+        raise PausedMemoryError(
+            f"{name!r} cannot be pushed: its tag {segment.tag!r} was paused without a backup. "
+            "Give its region enable_cpu_backup=True, or push before pausing"
+        )
+    return backup
