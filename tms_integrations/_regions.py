@@ -100,8 +100,9 @@ def _workspace_pool(device: int) -> _pools.Pool:
 def _make_cublas_workspaces(device: int) -> None:
     """torch makes them at a stream's first matmul, and every later matmul there uses them."""
     with contextlib.suppress(RuntimeError):  # such as a full GPU, which the caller will meet too
+        # A kernel comes first: it gives this thread the context that cuBLAS wants to find.
+        square = torch.zeros(16, 16, dtype=torch.bfloat16, device=device)
         torch.cuda.current_blas_handle()
-        square = torch.empty(16, 16, dtype=torch.bfloat16, device=device)
         torch.addmm(square[0], square, square)  # a bias leads to cuBLASLt, which has its own
 
 

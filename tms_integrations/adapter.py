@@ -1,5 +1,8 @@
 """One interface for code that runs both with and without the memory saver."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -21,6 +24,24 @@ class TorchMemorySaverAdapter(TorchMemorySaver):
         return TorchMemorySaverAdapter() if _checks.switch("enable", enable) else _NoOpAdapter()
 
 
+def _stand_in(method: Callable[..., Any], result: Callable[[], Any] = lambda: None) -> Any:
+    """Does nothing, but refuses a call that would break once the saver is turned on."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        signature.bind(*args, **kwargs)
+        return result()
+
+    return stand_in
+
+
+def _finished() -> "Future[None]":
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
+
+
 class _NoOpAdapter(TorchMemorySaverAdapter):
     # Plain attributes, so that setting them does not reach the real saver.
     enabled = False
@@ -28,20 +49,16 @@ class _NoOpAdapter(TorchMemorySaverAdapter):
     memory_margin_bytes = 0
     retain_cpu_backup = False
 
-    def _block(self, *args: Any, **kwargs: Any) -> Any:
-        return nullcontext()
-
-    def _nothing(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-    def _finished(self, *args: Any, **kwargs: Any) -> "Future[None]":
-        future: Future[None] = Future()
-        future.set_result(None)
-        return future
-
-    region = disable = guard = configure_subprocess = _block
-    pause = resume = graph_pool = get_cpu_backup = _nothing
-    prepare = resume_async = _finished
+    region = _stand_in(TorchMemorySaver.region, nullcontext)
+    disable = _stand_in(TorchMemorySaver.disable, nullcontext)
+    guard = _stand_in(TorchMemorySaver.guard, nullcontext)
+    configure_subprocess = _stand_in(TorchMemorySaver.configure_subprocess, nullcontext)
+    pause = _stand_in(TorchMemorySaver.pause)
+    resume = _stand_in(TorchMemorySaver.resume)
+    graph_pool = _stand_in(TorchMemorySaver.graph_pool)
+    get_cpu_backup = _stand_in(TorchMemorySaver.get_cpu_backup)
+    prepare = _stand_in(TorchMemorySaver.prepare, _finished)
+    resume_async = _stand_in(TorchMemorySaver.resume_async, _finished)
 
     def cuda_graph(
         self,
@@ -49,8 +66,10 @@ class _NoOpAdapter(TorchMemorySaverAdapter):
         pool: Any = None,
         stream: torch.cuda.Stream | None = None,
         capture_error_mode: str = "global",
-        *args: Any,
-        **kwargs: Any,
+        tag: str = "cuda_graph",
+        enable_cpu_backup: bool = False,
+        *,
+        check_input_liveness: bool = False,
     ) -> AbstractContextManager[None]:
         """The caller will replay the graph, so it is still captured, into ordinary memory."""
         if not isinstance(cuda_graph, torch.cuda.CUDAGraph):
