@@ -1,0 +1,342 @@
+"""Stand-ins for both engines that keep their rules, and record where a real one would break.
+
+test_real_sglang.py and test_real_vllm.py check the same calls against the engines' own code.
+"""
+
+import base64
+import json
+import pickle
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import torch
+from safetensors.torch import load_file
+from torch.multiprocessing.reductions import rebuild_cuda_tensor
+
+ALL = {"weights", "kv_cache", "cuda_graph"}
+
+
+class Refusal(Exception):
+    pass
+
+
+class Engine:
+    """What the two have in common. A weight of None is undefined."""
+
+    def __init__(self, weights, ranks=1):
+        self.weights = {name: tensor.detach().cpu().clone() for name, tensor in weights.items()}
+        self.shapes = {name: tensor.shape for name, tensor in weights.items()}
+        self.ranks = ranks
+        self.released = set()
+        self.admitting = True
+        self.in_session = False
+        self.stale_cache = False
+        self.backups = 0
+        self.calls = []
+        self.buckets = []  # the address and size of each one's buffer
+        self.broken = []  # what would have killed a real engine, or made it give wrong answers
+        self.before, self.after = {}, {}  # route: a function to call
+        self.holds_last_tensor = False  # as a loader does that waits for a tensor's partner
+        self._held = None
+
+    def handle(self, route, query, body):
+        self.calls.append(route)
+        self.before.get(route, lambda: None)()
+        reply = getattr(self, route.replace("/", "_"))(**query, **body)
+        if self.admitting:
+            undefined = any(tensor is None for tensor in self.weights.values())
+            if self.released or undefined or self.in_session or self.stale_cache:
+                self.broken.append(f"admits requests after {route}")
+        self.after.get(route, lambda: None)()
+        return reply
+
+    def fail(self, route, on_call=1, *, when="before"):
+        """Refuse one later call. With when="after", it has taken effect all the same."""
+        turns = iter(range(1, 10**6))
+
+        def hook():
+            if next(turns) == on_call:
+                raise Refusal(f"{route} met a gremlin")
+
+        getattr(self, when)[route] = hook
+
+    def drop_weights(self):
+        self.weights = dict.fromkeys(self.weights)
+
+    def load(self, pairs):
+        if "weights" in self.released:
+            self.broken.append("wrote to released weights")
+        self.stale_cache = "kv_cache" not in self.released
+        self.let_go()
+        for name, tensor in pairs:
+            if tensor.shape != self.shapes.get(name, tensor.shape):
+                raise Refusal(f"size mismatch for {name}")
+            self.weights[name] = tensor.to("cpu", copy=True)
+        if self.holds_last_tensor:
+            self._held = name, tensor
+
+    def load_bucket(self, pairs):
+        if not self.in_session:
+            raise Refusal("no session is open")
+        storage = pairs[0][1].untyped_storage()
+        self.buckets.append((storage.data_ptr(), storage.nbytes()))
+        self.load(pairs)
+
+    def let_go(self):
+        if self._held:
+            name, tensor = self._held
+            self.weights[name], self._held = tensor.to("cpu", copy=True), None
+
+    def load_folder(self, folder):
+        files = sorted(Path(folder).glob("*.safetensors"))
+        self.shards = len(files)
+        self.load([pair for file in files for pair in load_file(file).items()])
+
+    def complete(self, prompts, count, **sampling):
+        """Token ids and log-probabilities for each prompt."""
+        if not self.admitting:
+            self.broken.append("got a request while paused")
+        self.sampling = sampling
+        return [
+            ([prompt[-1] + i for i in range(1, count + 1)], [-0.5] * count) for prompt in prompts
+        ]
+
+
+class SGLang(Engine):
+    load_route, begin_route = "update_weights_from_tensor", "begin_weight_update"
+    end_route, reload_route = "end_weight_update", "update_weights_from_disk"
+    release_route, resume_route = "release_memory_occupation", "resume_memory_occupation"
+    drain_route, generate_route = "pause_generation", "generate"
+
+    def __init__(self, weights, ranks=1, backup=True, plugin=True, **info):
+        super().__init__(weights, ranks)
+        self.backup, self.plugin, self.info = backup, plugin, info
+
+    def model_info(self):
+        return {}
+
+    def server_info(self):
+        return {
+            "enable_memory_saver": True,
+            "enable_weights_cpu_backup": self.backup,
+            "tp_size": self.ranks,
+            "pp_size": 1,
+            "dp_size": 1,
+            "internal_states": [{"memory_saver": {}} if self.plugin else {}],
+            **self.info,
+        }
+
+    def flush_cache(self, timeout):
+        self.stale_cache = False
+
+    def pause_generation(self, mode):
+        self.admitting = False
+
+    def continue_generation(self):
+        self.admitting = True
+
+    def release_memory_occupation(self, tags):
+        if "weights" in set(tags) - self.released:
+            if self.backup and not (self.plugin and "discard_parameters" in tags):
+                self.backups += 1
+            else:
+                self.drop_weights()
+        self.released |= ALL.intersection(tags)
+        self.stale_cache &= "kv_cache" not in tags
+
+    def resume_memory_occupation(self, tags):
+        self.released -= set(tags)
+
+    def begin_weight_update(self):
+        if self.in_session:
+            raise Refusal("a weight-update session is already open")
+        self.in_session = True
+
+    def update_weights_from_tensor(self, serialized_named_tensors, load_format, flush_cache):
+        assert len(serialized_named_tensors) == self.ranks
+        for payload in serialized_named_tensors:
+            bucket = pickle.loads(base64.b64decode(payload))
+            flat = bucket["flattened_tensor"]
+            self.load_bucket(
+                [
+                    (
+                        meta.name,
+                        flat[meta.start_idx : meta.end_idx].view(meta.dtype).view(meta.shape),
+                    )
+                    for meta in bucket["metadata"]
+                ]
+            )
+
+    def end_weight_update(self):
+        if not self.in_session:
+            raise Refusal("no weight-update session is open")
+        self.in_session = False
+        self.let_go()
+
+    def update_weights_from_disk(self, model_path, load_format):
+        self.load_folder(model_path)
+        self.stale_cache = False
+
+    def generate(self, input_ids, sampling_params, return_logprob):
+        count = sampling_params.pop("max_new_tokens")
+        return [
+            {
+                "meta_info": {
+                    "finish_reason": {"type": "length"},
+                    "output_token_logprobs": list(zip(logprobs, tokens, strict=True)),
+                }
+            }
+            for tokens, logprobs in self.complete(input_ids, count, **sampling_params)
+        ]
+
+
+class Vllm(Engine):
+    load_route, begin_route = "update_weights", "start_weight_update"
+    end_route, reload_route = "finish_weight_update", "collective_rpc"
+    release_route, resume_route = "sleep", "wake_up"
+    drain_route, generate_route = "pause", "v1/completions"
+
+    def __init__(self, weights, ranks=1, sleep_mode=True, backend="ipc", insecure=True):
+        super().__init__(weights, ranks)
+        self.sleep_mode, self.backend, self.insecure = sleep_mode, backend, insecure
+
+    def is_sleeping(self):
+        return {"is_sleeping": not self.admitting}
+
+    def get_world_size(self):
+        return {"world_size": self.ranks}
+
+    def server_info(self, config_format):
+        config = {
+            "model_config": {"enable_sleep_mode": self.sleep_mode},
+            "weight_transfer_config": self.backend and {"backend": self.backend},
+            "load_config": {"load_format": "auto"},
+        }
+        env = {"VLLM_ALLOW_INSECURE_SERIALIZATION": self.insecure}
+        return {"vllm_config": config, "vllm_env": env}
+
+    def pause(self, mode):
+        self.admitting, self.pause_mode = False, mode
+
+    def sleep(self, level):
+        self.admitting = False
+        if int(level) and "weights" not in self.released:
+            self.released, self.stale_cache = {"weights", "kv_cache"}, False
+            if int(level) == 2:
+                self.drop_weights()
+            else:
+                self.backups += 1
+
+    def release_kv_cache_memory(self):
+        if self.admitting or self.released:
+            raise Refusal("requires a completed pause, and all memory to be resident")
+        self.released, self.stale_cache = {"kv_cache"}, False
+
+    def wake_up(self, tags=None):
+        self.released -= {tags} if tags else ALL
+        self.admitting = not self.released
+        return {"status": "awake" if self.admitting else "sleeping"}
+
+    def init_weight_transfer_engine(self, init_info):
+        assert init_info == {"packed": False}
+
+    def start_weight_update(self):
+        if self.in_session:
+            raise Refusal("a weight update is already active")
+        self.in_session = True
+
+    def update_weights(self, update_info):
+        infos = update_info if isinstance(update_info, list) else [update_info]
+        assert len(infos) == self.ranks
+        try:
+            for info in infos:
+                handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+                tensors = [rebuild_cuda_tensor(*next(iter(each.values()))) for each in handles]
+                self.load_bucket(list(zip(info["names"], tensors, strict=True)))
+        except Refusal:
+            self.in_session = False
+            raise
+
+    def finish_weight_update(self):
+        if not self.in_session:
+            raise Refusal("called without a matching start_weight_update")
+        self.in_session = False
+        self.let_go()
+
+    def collective_rpc(self, method, kwargs):
+        if method == "reload_weights":
+            self.load_folder(kwargs["weights_path"])
+
+    def reset_encoder_cache(self):
+        pass
+
+    def reset_prefix_cache(self, reset_external):
+        self.stale_cache = False
+        return {"success": True}
+
+    def v1_completions(self, prompt, max_tokens, logprobs, return_token_ids, **sampling):
+        choices = [
+            {
+                "index": index,
+                "finish_reason": "length",
+                "token_ids": tokens,
+                "logprobs": {"token_logprobs": logprobs},
+            }
+            for index, (tokens, logprobs) in enumerate(
+                self.complete(prompt, max_tokens, **sampling)
+            )
+        ]
+        return {"choices": choices[::-1]}
+
+
+class Server(ThreadingHTTPServer):
+    """Serves a double on loopback."""
+
+    def __init__(self, engine, key=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.engine, self.key = engine, key
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        url = urlsplit(self.path)
+        route, engine = url.path[1:], self.server.engine
+        query = {name: value for name, (value,) in parse_qs(url.query).items()}
+        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
+            status, reply = 401, {"error": "Unauthorized"}
+        elif not hasattr(engine, route.replace("/", "_")):
+            status, reply = 404, {"detail": "Not Found"}
+        else:
+            try:
+                status, reply = 200, engine.handle(route, query, body)
+            except Refusal as error:
+                status, reply = 400, {"error": {"message": str(error)}}
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    do_POST = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+def make_weights(seed, count=6, shape=(16, 64)):
+    """With the default shape, each tensor takes 4 KiB."""
+    generator = torch.Generator().manual_seed(seed)
+    return {f"layer{i}.weight": torch.randn(shape, generator=generator) for i in range(count)}
+
+
+def assert_holds(engine, expected):
+    assert engine.weights.keys() == expected.keys()
+    for name, tensor in expected.items():
+        torch.testing.assert_close(engine.weights[name], tensor.cpu(), rtol=0, atol=0)

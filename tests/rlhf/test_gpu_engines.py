@@ -1,0 +1,69 @@
+"""Real engines on a real GPU, each in a process of its own."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT, python_environment
+from tests.engines import launch
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+SGLANG, VLLM = pytest.mark.sglang, pytest.mark.vllm
+
+
+def run(*command, env=None):
+    """Prints the output as it comes, so that a hang leaves something to read."""
+    lines = []
+    with subprocess.Popen(
+        [sys.executable, "-u", *command],
+        env=python_environment(env),
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    assert process.returncode == 0
+    return "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param("sglang_engine", marks=SGLANG),
+        pytest.param("sglang_server", marks=SGLANG),
+        pytest.param("vllm_engine", marks=VLLM),
+        pytest.param("vllm_inline", marks=VLLM),
+        pytest.param("vllm_server", marks=VLLM),
+    ],
+)
+def test_scenarios(setting, tmp_path):
+    assert "all scenarios passed" in run("-m", "tests.rlhf.scenarios", setting, str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "engine", [pytest.param("sglang", marks=SGLANG), pytest.param("vllm", marks=VLLM)]
+)
+def test_the_example_learns_in_flat_memory(engine, tmp_path):
+    if engine == "sglang":
+        env = launch.sglang_environment(tmp_path)
+        args = launch.SGLANG_ARGS | {
+            "max_running_requests": 128,
+            "enable_weights_cpu_backup": False,
+        }
+    else:
+        env, args = launch.vllm_environment(), launch.VLLM_ARGS | {"max_num_seqs": 64}
+    options = ["--engine", engine, "--model", "random", "--engine-args", json.dumps(args)]
+    output = run("examples/colocated_rl.py", *options, env=env)
+
+    rows = re.findall(r"reward (\S+) +logprob gap (\S+) +GPU (\d+) MiB", output)
+    rewards, gaps, memory = ([float(row[i]) for row in rows] for i in range(3))
+    assert len(rows) == 15
+    assert rewards[0] < 0.2 and rewards[-1] > 0.6
+    assert max(gaps) < 0.03
+    assert min(memory) > 0 and max(memory[2:]) - min(memory[2:]) <= 32
