@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests import fake_cuda
+from tests import neighbour as neighbour_module
 
 ROOT = Path(__file__).resolve().parent.parent
 MARKERS = {
@@ -21,14 +23,14 @@ MARKERS = {
     "exclusive": "fills the GPU or judges device-wide memory, so nothing else may use the GPU",
     "sglang": "needs SGLang",
     "vllm": "needs vLLM",
-    "packaging": "builds the project and installs it afresh; runs only with --packaging",
+    "slow": "compiles or installs the project afresh; runs only with --slow",
 }
 _OVER_THE_FAKE = "python -m tests.fake_cuda python -m pytest"
 _serial = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--packaging", action="store_true", help="also build and install the project")
+    parser.addoption("--slow", action="store_true", help="also run the sanitizers and installs")
 
 
 def pytest_configure(config):
@@ -52,8 +54,8 @@ def _why_not(marker, config):
         return f"needs the fake driver ({_OVER_THE_FAKE})"
     if marker in ("sglang", "vllm") and importlib.util.find_spec(marker) is None:
         return f"{marker} is not installed"
-    if marker == "packaging" and not config.getoption("--packaging"):
-        return "slow, and needs a package index: pass --packaging"
+    if marker == "slow" and not config.getoption("--slow"):
+        return "takes minutes: pass --slow"
     return None
 
 
@@ -118,6 +120,32 @@ def device(request):
 def fake():
     """The fake driver's controls. Mark the test `fake`."""
     return fake_cuda.driver()
+
+
+@pytest.fixture
+def neighbour():
+    """Another process that takes GPU memory on request. Mark the test `cuda` and `exclusive`."""
+    started = neighbour_module.start()
+    yield started
+    started.leave()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty backup folder for this test alone."""
+    path = tmp_path / "backups"
+    path.mkdir()
+    monkeypatch.setenv("TMS_DISK_BACKUP_DIR", str(path))
+    return path
+
+
+@pytest.fixture
+def warned(caplog, recwarn):
+    """A function that lists the warnings so far, whether logged or issued."""
+    return lambda: [
+        *(record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING),
+        *(str(warning.message) for warning in recwarn),
+    ]
 
 
 def python_environment(env=None):

@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 
-from tests.fake_cuda.build import build
+from tests.fake_cuda import build
 
 OUT_OF_MEMORY = 2
 UNKNOWN_ERROR = 999
@@ -25,7 +25,7 @@ def active():
 
 def environment():
     """The variables that put a new process over the fake. Builds it if need be."""
-    folder = os.environ.get(_FOLDER) or build()
+    folder = os.environ.get(_FOLDER) or build.libraries()
     return {_FOLDER: str(folder), "LD_AUDIT": f"{folder}/redirect.so"}
 
 

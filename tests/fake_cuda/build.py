@@ -32,7 +32,7 @@ def nvidia_file(pattern):
 
 def driver_sources():
     own = ["context", "memory", "copies", "streams", "kernels", "control", "lookup"]
-    return [SOURCES / f"{name}.cpp" for name in own] + sorted(CORE.glob("codec/reference*.cpp"))
+    return [SOURCES / f"{name}.cpp" for name in own] + [CORE / "codec/reference.cpp"]
 
 
 def include_flags():
@@ -117,9 +117,10 @@ def _make(folder):
     run(CC, *bare, f"-I{folder}", SOURCES / "redirect.c", "-o", folder / "redirect.so")
 
 
-def build():
+def libraries():
     """The folder that holds the fake libraries."""
     inputs = [Path(__file__), nvidia_file("include/cuda.h"), *CORE.glob("codec/*.h")]
+    inputs += [CORE / "device/driver.h"]
     inputs += {*driver_sources(), *(path for path in SOURCES.rglob("*") if path.is_file())}
     blas = nvidia_file("lib/libcublas.so.*").stat().st_size
     return cached("fake-cuda", inputs, _make, extra=str(blas))

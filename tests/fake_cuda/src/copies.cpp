@@ -58,10 +58,6 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream str
   return cuMemcpyAsync(number(to), from, size, stream);
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-  return cuMemcpyAsync(to, from, size, stream);
-}
-
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   return cuMemcpy(to, number(from), size);
 }
@@ -71,10 +67,6 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
-  return fill(to, value, count, stream);
-}
-
-CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t count, CUstream stream) {
   return fill(to, value, count, stream);
 }
 

@@ -1,5 +1,6 @@
 // cuGetProcAddress: how the core reaches the driver, and torch does not. So the functions that it
 // hands out are the ones that are counted and can be made to fail.
+#include "device/driver.h"
 #include "machine.h"
 
 namespace {
@@ -20,76 +21,13 @@ struct Counted<Function> {
   }
 };
 
-#define COUNTED(function) {#function, Counted<&function>::named(#function)}
-#define PLAIN(function) {#function, reinterpret_cast<void*>(&function)}
-
 const std::map<std::string, void*>& functions() {
-  static const auto* const table = new std::map<std::string, void*>{
-      PLAIN(cuGetErrorName),
-      PLAIN(cuGetErrorString),
-      PLAIN(cuGetProcAddress),
-      // These only move thread-local state, and have no way to fail once a context exists.
-      PLAIN(cuCtxPopCurrent),
-      PLAIN(cuThreadExchangeStreamCaptureMode),
-      COUNTED(cuInit),
-      COUNTED(cuDriverGetVersion),
-      COUNTED(cuDeviceGetCount),
-      COUNTED(cuDeviceGet),
-      COUNTED(cuDeviceGetName),
-      COUNTED(cuDeviceGetAttribute),
-      COUNTED(cuDeviceCanAccessPeer),
-      COUNTED(cuDevicePrimaryCtxRetain),
-      COUNTED(cuDevicePrimaryCtxRelease),
-      COUNTED(cuDevicePrimaryCtxGetState),
-      COUNTED(cuCtxGetCurrent),
-      COUNTED(cuCtxSetCurrent),
-      COUNTED(cuCtxPushCurrent),
-      COUNTED(cuCtxGetDevice),
-      COUNTED(cuCtxSynchronize),
-      COUNTED(cuMemGetInfo),
-      COUNTED(cuMemGetAllocationGranularity),
-      COUNTED(cuMemAddressReserve),
-      COUNTED(cuMemAddressFree),
-      COUNTED(cuMemCreate),
-      COUNTED(cuMemRelease),
-      COUNTED(cuMemMap),
-      COUNTED(cuMemSetAccess),
-      COUNTED(cuMemUnmap),
-      COUNTED(cuMemAlloc),
-      COUNTED(cuMemFree),
-      COUNTED(cuMemGetAddressRange),
-      COUNTED(cuMemHostAlloc),
-      COUNTED(cuMemFreeHost),
-      COUNTED(cuMemHostRegister),
-      COUNTED(cuMemHostUnregister),
-      COUNTED(cuMemHostGetDevicePointer),
-      COUNTED(cuMemcpy),
-      COUNTED(cuMemcpyAsync),
-      COUNTED(cuMemcpyHtoD),
-      COUNTED(cuMemcpyDtoH),
-      COUNTED(cuMemcpyHtoDAsync),
-      COUNTED(cuMemcpyDtoHAsync),
-      COUNTED(cuMemcpyDtoDAsync),
-      COUNTED(cuMemsetD8Async),
-      COUNTED(cuMemsetD16Async),
-      COUNTED(cuMemsetD32Async),
-      COUNTED(cuStreamCreate),
-      COUNTED(cuStreamCreateWithPriority),
-      COUNTED(cuStreamDestroy),
-      COUNTED(cuStreamSynchronize),
-      COUNTED(cuStreamQuery),
-      COUNTED(cuStreamWaitEvent),
-      COUNTED(cuStreamIsCapturing),
-      COUNTED(cuEventCreate),
-      COUNTED(cuEventDestroy),
-      COUNTED(cuEventRecord),
-      COUNTED(cuEventSynchronize),
-      COUNTED(cuEventQuery),
-      COUNTED(cuModuleLoadData),
-      COUNTED(cuModuleGetGlobal),
-      COUNTED(cuModuleGetFunction),
-      COUNTED(cuLaunchKernel),
-  };
+  static const auto* const table = [] {
+#define COUNTED(name, version) {"cu" #name, Counted<&cu##name>::named("cu" #name)},
+    auto* all = new std::map<std::string, void*>{TMSI_DRIVER_FUNCTIONS(COUNTED)};
+    (*all)["cuGetErrorName"] = reinterpret_cast<void*>(&cuGetErrorName);
+    return all;
+  }();
   return *table;
 }
 

@@ -1,0 +1,93 @@
+"""`check_input_liveness`: what a graph uses from outside must still be there at each replay."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+
+import torch
+
+from tms_integrations._guards.watcher import StorageWatcher, storages_in
+from tms_integrations._runtime import runtime
+from tms_integrations._sites import caller
+from tms_integrations.errors import MemorySaverError, PausedMemoryError
+
+_LISTED = 5
+
+
+class _Input:
+    """One storage as the graph recorded it. Views share it, so any of them keeps it alive."""
+
+    def __init__(self, storage: torch.UntypedStorage, operation: str) -> None:
+        self.address = storage.data_ptr()
+        self.nbytes = storage.nbytes()
+        self.first_use = f"{operation} at {caller()}"
+        # A list, so that the callback refers to no `self` and dies with it.
+        self._freed_at = freed_at = ["an unknown place"]
+        self._storage = weakref.ref(storage, lambda _: freed_at.append(caller()))
+
+    def fault(self) -> tuple[str, str] | None:
+        """Return the kind of fault and its description, or None if a replay is safe."""
+        storage = self._storage()
+        if storage is None:
+            return "freed", f"freed at {self._freed_at[-1]}"
+        if storage.data_ptr() != self.address or storage.nbytes() < self.nbytes:
+            return "moved", f"resized to {storage.nbytes()} bytes at {storage.data_ptr():#x}"
+        if runtime.paused and (segment := runtime.segment_at(self.address)) and segment.paused:
+            site = runtime.paused.get(segment.tag, "an unknown place")
+            return "paused", f"paused with tag {segment.tag!r} at {site}"
+        return None
+
+
+class InputRecorder(StorageWatcher):
+    """Entered just inside a capture into `pool_id`; `check()` goes before each replay."""
+
+    def __init__(self, pool_id: tuple[int, int]) -> None:
+        super().__init__()
+        self._pool_id = pool_id
+        self._inputs: list[_Input] = []
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def touch(self, operation: str, storage: torch.UntypedStorage) -> None:
+        if storage not in self._seen:
+            self._seen.add(storage)
+            # A graph keeps no address of pageable memory: CPU scalars are captured by value.
+            if storage.device.type == "cuda" or storage.is_pinned():
+                self._inputs.append(_Input(storage, operation))
+
+    def created(self, result: object) -> None:
+        self._seen.update(storages_in(result))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        # The pool outlives its tensors, so an earlier graph's output may be freed safely.
+        pool = [
+            range(segment["address"], segment["address"] + segment["total_size"])
+            for segment in torch.cuda.memory_snapshot(self._pool_id, include_traces=False)
+        ]
+        self._inputs = [
+            each for each in self._inputs if not any(each.address in segment for segment in pool)
+        ]
+        self._seen.clear()
+
+    def check(self) -> None:
+        faults = [(each, fault) for each in self._inputs if (fault := each.fault())]
+        if not faults:
+            return
+        counts = Counter(kind for _, (kind, _) in faults)
+        summary = ", ".join(f"{count} {kind}" for kind, count in counts.items())
+        lines = [
+            f"cannot replay the CUDA graph: {len(faults)} of its {len(self._inputs)} inputs "
+            f"{'is' if len(faults) == 1 else 'are'} gone ({summary})"
+        ]
+        for each, (_, description) in faults[:_LISTED]:
+            lines.append(f"  {each.address:#x} ({each.nbytes} bytes)")
+            lines.append(f"    first used by {each.first_use}")
+            lines.append(f"    {description}")
+        if len(faults) > _LISTED:
+            lines.append(f"  and {len(faults) - _LISTED} more")
+        lines.append(f"The replay was called at {caller()}.")
+        if set(counts) == {"paused"}:
+            raise PausedMemoryError("\n".join([*lines, "Resume the paused tags first."]))
+        remedy = "Capture the graph again, and keep its inputs alive and at their size."
+        raise MemorySaverError("\n".join([*lines, remedy]))

@@ -1,0 +1,19 @@
+"""Where in the user's code something happened, for error messages."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+_LIBRARIES = frozenset({"tms_integrations", "torch", "contextlib", "weakref"})
+
+
+def caller() -> str:
+    """Return "file:line" of the nearest frame outside torch and this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module.partition(".")[0] not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown place"
