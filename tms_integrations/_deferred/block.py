@@ -1,0 +1,65 @@
+"""What is in force inside `with deferred():`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from tms_integrations._deferred.places import Group
+from tms_integrations._deferred.tensors import call
+from tms_integrations.errors import MemorySaverError
+
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def cuda_started() -> bool:
+    return torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()
+
+
+class Block(TorchFunctionMode):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+        self._settings = contextlib.ExitStack()
+        self.deferring = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self.deferring:
+            return func(*args, **kwargs or {})
+        return call(self._group, func, args, kwargs or {})
+
+    def start(self) -> None:
+        if any(isinstance(m, Block) and m.deferring for m in _get_current_function_mode_stack()):
+            raise MemorySaverError("deferred() blocks cannot be nested: end the outer one first")
+        self.deferring = True
+        # By default torch.cuda.is_available() starts the driver, which no forked child survives.
+        if _ASK_NVML not in os.environ:
+            os.environ[_ASK_NVML] = "1"
+            self._settings.callback(os.environ.pop, _ASK_NVML, None)
+        # Recurrent layers hand their weights to cuDNN as soon as these report a CUDA device.
+        self._settings.callback(
+            setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled
+        )
+        torch.backends.cudnn.enabled = False
+        self._clean_at_start = not cuda_started()
+
+    def stop(self) -> None:
+        """Let calls through from now on, even if the `with` block goes on."""
+        self.deferring = False
+        self._settings.close()
+
+    def warn_if_cuda_started(self) -> None:
+        if self.deferring and self._clean_at_start and cuda_started():
+            warnings.warn(
+                "CUDA was started inside deferred(), by a torch.cuda call, pinned memory or "
+                "another thread. Forked workers will not be able to use the GPU.",
+                RuntimeWarning,
+                stacklevel=4,
+            )

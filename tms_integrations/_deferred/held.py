@@ -1,0 +1,152 @@
+"""`deferred()` and the object that it gives: pack to disk, move to the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from tms_integrations import _moves, _native, settings
+from tms_integrations._deferred.block import Block
+from tms_integrations._deferred.loading import load
+from tms_integrations._deferred.places import Group, Pack, Slot, places
+from tms_integrations._deferred.storages import placeholders, survey
+from tms_integrations._deferred.tensors import gather
+from tms_integrations._moves import Progress
+from tms_integrations.errors import MemorySaverError
+from tms_integrations.saver import TorchMemorySaver
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[Held]:
+    """Hold what the block puts on a GPU in CPU memory, without starting CUDA."""
+    group = Group()
+    block = Block(group)
+    block.start()
+    try:
+        with block:
+            yield Held(group, block)
+        block.warn_if_cuda_started()
+    finally:
+        if block.deferring:
+            block.stop()
+            gather(group)
+
+
+class Held:
+    """The tensors that one `deferred()` block placed on a GPU."""
+
+    def __init__(self, group: Group, block: Block) -> None:
+        self._group = group
+        self._block = block
+        self._pid = os.getpid()
+        self._moved = False
+
+    def pack(self, *, progress: Progress | None = None) -> None:
+        """Write the tensors to the backup folder, and free their RAM.
+
+        Each storage is written once. `progress(done_bytes, total_bytes)` follows the write.
+        """
+        _check_progress(progress)
+        if self._moved:
+            raise MemorySaverError(
+                "cannot pack: the tensors were moved. Use pause(tag, backup='disk') on their tag."
+            )
+        shared = [s for s in survey(self._group) if s.place.slot is None and s.storage.nbytes()]
+        if not shared:
+            return
+        sizes = [each.storage.nbytes() for each in shared]
+        pieces = [(each.storage.data_ptr(), each.storage.nbytes()) for each in shared]
+        empty = placeholders(sizes)
+        archive = _native.Archive(settings.backup_folder())
+        try:
+            _moves.run("pack", lambda meter: archive.write(pieces, meter), progress)
+        except BaseException:
+            archive.close()
+            raise
+        # From here on the slots own the archive: it closes when the last packed tensor is gone.
+        pack = Pack(archive, len(shared))
+        for index, storage in enumerate(empty):
+            places[storage] = replace(shared[index].place, slot=Slot(pack, index))
+            shared[index].exchange(storage)
+        shared.clear()
+        _native.trim_heap()
+
+    def move(
+        self,
+        tag: str = "default",
+        enable_cpu_backup: bool = False,
+        enable_disk_backup: bool = False,
+        *,
+        device: torch.device | str | int | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Give the tensors real memory, in the region that the first three arguments describe.
+
+        Each goes to the device that it reports, or all go to `device`, which may be the CPU.
+        If this fails, nothing has changed. Once it has succeeded, it does nothing.
+        """
+        _check_progress(progress)
+        if self._moved:
+            return
+        shared = survey(self._group)
+        with torch._C.DisableTorchFunction():
+            targets = [each.place.device if device is None else _device(device) for each in shared]
+            self._start_cuda({target for target in targets if target.type == "cuda"})
+            region = functools.partial(
+                TorchMemorySaver().region, tag, enable_cpu_backup, enable_disk_backup
+            )
+            storages = load(shared, targets, tag, region, progress)
+        self._moved = True
+        self._block.stop()
+        for each, storage in zip(shared, storages, strict=True):
+            each.exchange(storage)
+        shared.clear()
+        _native.trim_heap()
+
+    def _start_cuda(self, devices: set[torch.device]) -> None:
+        if not devices:
+            return
+        forked_too_late = (
+            "CUDA was started before this process was forked, and a forked process cannot use it "
+            "then. In the parent, build the model inside deferred(), and make no torch.cuda call "
+            "outside it: even torch.cuda.is_available() starts the driver, unless "
+            "PYTORCH_NVML_BASED_CUDA_CHECK=1 is set."
+        )
+        if torch.cuda._is_in_bad_fork():
+            raise MemorySaverError(f"cannot move: {forked_too_late}")
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:  # the latter from a CPU-only torch
+            # The driver's answer in a forked child, if something other than torch started it.
+            if os.getpid() != self._pid and "initialization" in str(error):
+                raise MemorySaverError(f"cannot move: {forked_too_late}") from error
+            raise MemorySaverError(
+                f"cannot move: CUDA does not start ({error}). To go on without a GPU, call "
+                "move(device='cpu')."
+            ) from error
+        for device in devices:
+            if (device.index or 0) >= torch.cuda.device_count():
+                raise MemorySaverError(
+                    f"cannot move to {device}: this process sees {torch.cuda.device_count()} "
+                    "GPU(s). Choose one with move(device=...)."
+                )
+
+
+def _device(device: torch.device | str | int) -> torch.device:
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be a CUDA device or the CPU, not {device!r}") from error
+    if parsed.type not in ("cuda", "cpu"):
+        raise ValueError(f"device must be a CUDA device or the CPU, not {device!r}")
+    return parsed
+
+
+def _check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be callable or None, not {type(progress).__name__}")

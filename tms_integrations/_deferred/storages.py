@@ -1,0 +1,62 @@
+"""Exchange the memory under live tensors."""
+
+from __future__ import annotations
+
+import mmap
+from dataclasses import dataclass, field
+
+import torch
+
+from tms_integrations._deferred.places import Group, Place, places
+from tms_integrations._deferred.tensors import dress, gather
+
+
+@dataclass
+class Shared:
+    """One storage with all the tensors on it: tied weights, views, `state_dict()` entries."""
+
+    storage: torch.UntypedStorage
+    place: Place
+    tensors: list[torch.Tensor] = field(default_factory=list)
+
+    def exchange(self, storage: torch.UntypedStorage) -> None:
+        """Point each tensor at `storage`, keeping its identity, geometry and autograd flags.
+
+        The old storage is only let go of: whatever else still refers to it stays valid.
+        """
+        with torch._C.DisableTorchFunction():
+            for tensor in self.tensors:
+                with torch.inference_mode(tensor.is_inference()):
+                    twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+                    twin.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+                    twin = twin.conj() if tensor.is_conj() else twin
+                    tensor.data = torch._neg_view(twin) if tensor.is_neg() else twin
+                dress(tensor)
+            # A view's grad_fn remembers the device. A new version has it built afresh.
+            torch.autograd.graph.increment_version(self.tensors)
+
+
+def survey(group: Group) -> list[Shared]:
+    shared: dict[torch.UntypedStorage, Shared] = {}
+    tensors = gather(group)
+    with torch._C.DisableTorchFunction():
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            shared.setdefault(storage, Shared(storage, places[storage])).tensors.append(tensor)
+    return list(shared.values())
+
+
+def placeholders(sizes: list[int]) -> list[torch.UntypedStorage]:
+    """Return storages of untouched pages, which take no RAM.
+
+    On these a packed tensor keeps its true strides and offset, and its views stay its views.
+    """
+    spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
+    pages = mmap.mmap(-1, sum(spans), flags=mmap.MAP_PRIVATE)
+    storages, offset = [], 0
+    with torch._C.DisableTorchFunction():
+        for size, span in zip(sizes, spans, strict=True):
+            window = torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=offset)
+            storages.append(window.untyped_storage())
+            offset += span
+    return storages
