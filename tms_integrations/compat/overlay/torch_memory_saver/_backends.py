@@ -1,0 +1,70 @@
+"""``cpu_backup_backend``: upstream picks it for each region, and our core for each move."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tms_integrations import settings
+
+_BACKENDS = ("pinned", "mmap")
+_VARIABLE = "TMS_INIT_CPU_BACKUP_BACKEND"
+
+_by_tag: dict[str, str] = {}
+_in_region: ContextVar[str | None] = ContextVar("cpu_backup_backend", default=None)
+# Held for a whole move, because the setting that it borrows is the process's.
+_moving = threading.RLock()
+
+
+def check(backend: str | None, enable_cpu_backup: bool) -> None:
+    if backend is None:
+        return
+    if backend not in _BACKENDS:
+        raise ValueError(f"cpu_backup_backend must be 'pinned' or 'mmap', not {backend!r}.")
+    if not enable_cpu_backup:
+        raise ValueError("cpu_backup_backend has no meaning without enable_cpu_backup=True.")
+
+
+def process_default() -> str:
+    typed = os.environ.get(_VARIABLE, "")
+    backend = typed.strip().lower() or "pinned"
+    if backend not in _BACKENDS:
+        raise ValueError(f"{_VARIABLE} must be 'pinned' or 'mmap', not {typed!r}.")
+    return backend
+
+
+def current() -> str:
+    return _in_region.get() or process_default()
+
+
+@contextmanager
+def chosen(tag: str, backend: str | None) -> Iterator[None]:
+    """A region's choice. One that makes none inherits that of the region around it."""
+    outer = _in_region.get()
+    backend = backend or outer
+    if backend is not None:
+        _by_tag[tag] = backend
+    _in_region.set(backend)
+    try:
+        yield
+    finally:
+        _in_region.set(outer)
+
+
+@contextmanager
+def applied(tag: str | None) -> Iterator[None]:
+    """Turns pinning off for a move that takes in a tag on the "mmap" backend."""
+    from tms_integrations._runtime import runtime
+
+    tags = runtime.tags() if tag is None else [tag]
+    with _moving:
+        pinned = settings.PIN.default
+        if any((_by_tag.get(name) or process_default()) == "mmap" for name in tags):
+            settings.PIN.default = False
+        try:
+            yield
+        finally:
+            settings.PIN.default = pinned

@@ -1,0 +1,1 @@
+"""Kept as a package because programs import from it by this path."""
