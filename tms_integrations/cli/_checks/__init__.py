@@ -1,0 +1,40 @@
+"""The checks of `tms-integrations doctor`, in the order of its report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from tms_integrations.cli._checks.finding import Finding, Verdict, error
+
+
+def run_checks() -> list[Finding]:
+    from tms_integrations.cli._checks import environment, gpu, host
+
+    checks: dict[str, Callable[[], Verdict]] = {
+        "torch": gpu.torch_version,
+        "driver": gpu.driver,
+        "virtual_memory": gpu.virtual_memory,
+        "nvrtc": gpu.nvrtc,
+        "allocator": environment.allocator,
+        "preload": environment.preload,
+        "settings": environment.variables,
+        "huge_pages": host.huge_pages,
+        "locked_memory": host.locked_memory,
+        "host_memory": host.memory,
+        "backup_folder": host.backup_folder,
+        "sglang": partial(environment.engine, "sglang"),
+        "vllm": partial(environment.engine, "vllm"),
+    }
+    return [_run(name, check) for name, check in checks.items()]
+
+
+def _run(name: str, check: Callable[[], Verdict]) -> Finding:
+    try:
+        verdict = check()
+    except Exception as failure:  # a broken machine is just when the other checks are wanted
+        verdict = error(
+            f"the check could not run: {type(failure).__name__}: {failure}",
+            "Fix the errors above. If there are none, reinstall torch and tms-integrations.",
+        )
+    return Finding(name, verdict.status, verdict.detail, verdict.remedy)

@@ -1,0 +1,45 @@
+"""The result of one check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "skipped", "warning", "error"]
+    detail: str
+    remedy: str | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A finding without its name, which the table of checks supplies."""
+
+    status: Literal["ok", "skipped", "warning", "error"]
+    detail: str
+    remedy: str | None = None
+
+
+def ok(detail: str) -> Verdict:
+    return Verdict("ok", detail)
+
+
+def skipped(detail: str) -> Verdict:
+    return Verdict("skipped", detail)
+
+
+def warning(detail: str, remedy: str) -> Verdict:
+    """Something works, but more slowly or not in every mode."""
+    return Verdict("warning", detail, remedy)
+
+
+def error(detail: str, remedy: str) -> Verdict:
+    """Something will not work."""
+    return Verdict("error", detail, remedy)
+
+
+def gib(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB"

@@ -1,0 +1,108 @@
+"""Checks of the places where backups are kept: host memory and the backup folder."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+from pathlib import Path
+
+from tms_integrations.cli._checks import gpu
+from tms_integrations.cli._checks.finding import Verdict, error, gib, ok, warning
+
+_SYS = Path("/sys")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# Backups are as large as weights. Below this, not even an 8B model's would fit.
+_ROOM_FOR_A_MODEL = 16 << 30
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def huge_pages() -> Verdict:
+    switch = _SYS / "kernel/mm/transparent_hugepage/enabled"
+    chosen = re.search(r"\[(\w+)\]", _read(switch))
+    if chosen is None:
+        return warning(
+            "this kernel shows no transparent huge pages, so a first pause may be slower",
+            "Call prepare() ahead of the first pause, or set TMS_PREPARE=1 for an engine.",
+        )
+    if chosen[1] == "never":
+        return warning(
+            "transparent huge pages are off, so a first pause is slower",
+            f"As root: echo madvise > {switch}",
+        )
+    return ok(f"transparent huge pages: {chosen[1]}")
+
+
+def locked_memory() -> Verdict:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if limit == resource.RLIM_INFINITY:
+        return ok("no limit")
+    if limit < _ROOM_FOR_A_MODEL and any(_SYS.glob("class/infiniband/*")):
+        return warning(
+            f"limited to {limit >> 10} KiB, too little to register memory for RDMA",
+            "Run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1.",
+        )
+    return ok(f"limited to {limit >> 10} KiB, which CUDA's pinned memory does not count against")
+
+
+def _cgroup_limit() -> int | None:
+    """Return the tightest memory limit of this process's cgroup and those above it."""
+    limits = []
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "":
+            root, file = _SYS / "fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            root, file = _SYS / "fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        limits += [_read(root / folder / file).strip() for folder in (own, *own.parents)]
+    # Version 1 spells "no limit" as a number near 2**63.
+    return min((int(n) for n in limits if n.isdigit() and int(n) < 2**60), default=None)
+
+
+def memory() -> Verdict:
+    from tms_integrations import settings
+
+    available, limit = gpu.probe().host_available_bytes, _cgroup_limit()
+    cgroup = "no cgroup limit" if limit is None else f"the cgroup's limit is {gib(limit)}"
+    detail = f"{gib(available)} available for backups; {cgroup}"
+    budget, variable = settings.HOST_LIMIT.get(), settings.HOST_LIMIT.variable
+    if budget is not None and budget > available:
+        return warning(
+            f"{detail}; {variable} allows {gib(budget)}, which is more",
+            f"Lower {variable}, so that what does not fit goes to disk.",
+        )
+    if budget is None and available < _ROOM_FOR_A_MODEL:
+        return warning(
+            f"{detail}; a larger backup will be refused",
+            f"Set {variable}, so that what does not fit goes to disk, or add memory.",
+        )
+    return ok(detail)
+
+
+def backup_folder() -> Verdict:
+    from tms_integrations import _native, settings
+    from tms_integrations.errors import BackupError
+
+    remedy = f"Set {settings.DISK_DIR.variable} to a writable folder on a local disk with room."
+    try:
+        folder = settings.backup_folder()
+        found = _native.probe_folder(folder)
+    except (BackupError, OSError) as fault:
+        return error(str(fault), remedy)
+    detail = f"{os.fspath(folder)!r} has {gib(found.free_bytes)} free"
+    if found.in_memory:
+        return warning(f"{detail}, but is held in RAM, so a disk backup frees none", remedy)
+    if not found.direct_io:
+        return warning(f"{detail}, but no direct I/O, so backups crowd the page cache", remedy)
+    if found.free_bytes < _ROOM_FOR_A_MODEL:
+        return warning(f"{detail}; a larger disk backup will be refused", remedy)
+    return ok(f"{detail}, with direct I/O")
