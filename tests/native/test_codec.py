@@ -1,0 +1,71 @@
+"""Seeded properties of the CPU codec."""
+
+import numpy as np
+import pytest
+
+from tests.native import reference
+from tests.native.reference import CHUNK_BYTES, CHUNKS, LANES, ROW_BYTES, VALUES, chunk_of
+
+
+
+def pack_by_the_book(chunk, base):
+    """The layout as format.h describes it."""
+    values = chunk.reshape(-1, 4, LANES, 8).transpose(0, 2, 1, 3).reshape(-1, LANES, 32)
+    rests = (values >> 8 & 0x80 | values & 0x7F).astype(np.uint8)
+    exponents = (values >> 7 & 0xFF).astype(np.int16)
+    codes = np.where((exponents >= base) & (exponents < base + 7), exponents - base, 7)
+    planes = np.stack([codes >> plane & 1 for plane in range(3)], axis=1).astype(np.uint8)
+    body = np.concatenate(
+        [
+            rests.reshape(-1, LANES, 2, 16).transpose(0, 2, 1, 3).ravel(),
+            np.packbits(planes, axis=-1, bitorder="little").ravel(),
+            exponents[codes == 7].astype(np.uint8),
+        ]
+    )
+    return np.pad(body, (0, -len(body) % ROW_BYTES))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", CHUNKS)
+def test_a_surveyed_chunk_round_trips(kind, seed):
+    chunk, key = chunk_of(kind, seed), reference.make_key(seed)
+    entry = reference.survey(key, chunk)
+    assert entry["escapes"] == reference.escapes_of(chunk, entry["base"])
+    assert entry["nonzero"] == chunk.any()
+    assert int(entry["hash"][1]) << 64 | int(entry["hash"][0]) == reference.hash_of(key, chunk)
+    packed = reference.pack(chunk, entry["base"])
+    assert np.array_equal(reference.unpack(packed, entry["base"]), chunk)
+
+
+@pytest.mark.parametrize("base", [0, 1, 120, 248, 249])
+def test_every_bit_pattern_round_trips_from_any_base(base):
+    chunk = chunk_of("every_pattern", base)
+    assert np.array_equal(reference.unpack(reference.pack(chunk, base), base), chunk)
+
+
+@pytest.mark.parametrize("kind", ["weights", "noise", "burst_of_escapes", "subnormals"])
+def test_the_layout_is_the_one_that_the_format_describes(kind):
+    chunk = chunk_of(kind, 0)
+    base = int(reference.survey(reference.make_key(0), chunk)["base"])
+    assert np.array_equal(reference.pack(chunk, base), pack_by_the_book(chunk, base))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_normal_weights_of_any_scale_shrink_to_about_seven_tenths(seed):
+    entry = reference.survey(reference.make_key(0), chunk_of("weights", seed))
+    assert 0.68 < reference.packed_bytes(entry["escapes"]) / CHUNK_BYTES < 0.72
+
+
+def test_the_survey_shows_that_noise_would_grow():
+    entry = reference.survey(reference.make_key(0), chunk_of("noise", 0))
+    assert reference.packed_bytes(entry["escapes"]) > CHUNK_BYTES
+
+
+def test_a_job_stays_inside_its_size_when_the_data_has_more_escapes_than_surveyed():
+    size = reference.packed_bytes(100)
+    room = np.full(size + VALUES, 0xEE, np.uint8)
+    reference.pack_into(room[:size], chunk_of("noise", 0), 120)
+    assert (room[size:] == 0xEE).all()
+    first = reference.unpack(room[:size], 120)
+    room[size:] = 0x11
+    assert np.array_equal(reference.unpack(room[:size], 120), first)

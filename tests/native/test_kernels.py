@@ -1,0 +1,94 @@
+"""The kernels compile for each GPU generation, and give the CPU reference's bytes."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from tests.native import reference
+from tests.native.kernels import NAMES, Kernels, compile_for
+from tests.native.reference import BATCH_JOBS, CHUNKS, JOB, SURVEY, VALUES, chunk_of
+
+GUARD = 4096
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_the_kernels_compile_without_warnings_or_local_memory(architecture):
+    code, log = compile_for(architecture)
+    assert code.startswith(b"\x7fELF")
+    assert all(name.encode() in code for name in NAMES)
+    assert "warning" not in log.lower(), log
+    # A launch that needs local memory can fail on a full GPU.
+    assert re.findall(r"(\d+) bytes stack frame", log) == ["0"] * len(NAMES), log
+
+
+@pytest.fixture(scope="module")
+def key():
+    return reference.make_key(1)
+
+
+@pytest.fixture(scope="module")
+def kernels(key):
+    return Kernels(key)
+
+
+@pytest.fixture(scope="module")
+def chunks():
+    """A full batch, with every kind of data in it."""
+    kinds = list(CHUNKS)
+    return [chunk_of(kinds[seed % len(kinds)], seed) for seed in range(BATCH_JOBS)]
+
+
+def placed(array, where="device"):
+    tensor = torch.from_numpy(array.view(np.uint8))
+    return tensor.cuda() if where == "device" else tensor.pin_memory()
+
+
+def batch(jobs):
+    table = np.zeros(BATCH_JOBS, JOB)
+    table[: len(jobs)] = jobs
+    return table
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["device", "pinned"])
+def test_survey_agrees_with_the_reference(kernels, key, chunks, where):
+    plain = [placed(chunk) for chunk in chunks]
+    entries = np.zeros(len(chunks), SURVEY)
+    entries["address"] = [tensor.data_ptr() for tensor in plain]
+    table = placed(entries, where)
+    kernels.launch("tmsi_survey", len(chunks), np.array([table.data_ptr()], np.uint64))
+    for got, chunk in zip(table.cpu().numpy().view(SURVEY), chunks, strict=True):
+        expected = reference.survey(key, chunk)
+        for field in ("hash", "base", "escapes", "nonzero"):
+            assert np.array_equal(got[field], expected[field]), field
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["device", "pinned"])
+@pytest.mark.parametrize("room", ["enough", "too little"])
+def test_pack_and_unpack_agree_with_the_reference(kernels, key, chunks, where, room):
+    bases = [int(reference.survey(key, chunk)["base"]) for chunk in chunks]
+    expected = [
+        reference.pack(chunk, base)
+        if room == "enough"
+        else reference.pack_into(np.empty(reference.packed_bytes(1), np.uint8), chunk, base)
+        for chunk, base in zip(chunks, bases, strict=True)
+    ]
+    packed = [placed(np.full(len(data) + GUARD, 0xEE, np.uint8), where) for data in expected]
+
+    def run(kernel, plain):
+        rows = zip(plain, packed, bases, strict=True)
+        jobs = [(a.data_ptr(), b.data_ptr(), len(b) - GUARD, base) for a, b, base in rows]
+        kernels.launch(kernel, len(jobs), batch(jobs))
+        return plain
+
+    run("tmsi_pack", [placed(chunk) for chunk in chunks])
+    unpacked = run("tmsi_unpack", [placed(np.full(VALUES, 0xEEEE, np.uint16)) for _ in chunks])
+    for index, data in enumerate(expected):
+        got = packed[index].cpu().numpy()
+        assert np.array_equal(got[:-GUARD], data), f"packed bytes of chunk {index}"
+        assert (got[-GUARD:] == 0xEE).all(), f"wrote past chunk {index}"
+        values = unpacked[index].cpu().numpy().view(np.uint16)
+        assert np.array_equal(values, reference.unpack(data, bases[index])), f"chunk {index}"
