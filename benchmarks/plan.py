@@ -23,7 +23,7 @@ class Suite:
     # Suites that time nothing cold follow "weights" in its process, which saves a start-up each.
     shares_process: bool = False
     cases: tuple[str, ...] = ("",)
-    needs_gpu: bool = True
+    runs_torch_kernels: bool = True
 
 
 SUITES = {
@@ -43,7 +43,7 @@ SUITES = {
     # Ours goes first: on a thin-provisioned disk the first writer pays for the blocks.
     "disk": Suite("8 GB of random bytes, kept on disk", ("ours", "raw", "upstream")),
     "scale": Suite("bf16 weights by size and by count", ("ours",), cases=SCALE_CASES),
-    "trained": Suite("A trained model's weights", ("ours",), needs_gpu=False),
+    "trained": Suite("A trained model's weights", ("ours",), runs_torch_kernels=False),
 }
 # "trained" downloads a model, so it runs only when it is named.
 DEFAULT_SUITES = tuple(name for name in SUITES if name != "trained")

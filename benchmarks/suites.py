@@ -94,7 +94,7 @@ def replay(saver: Saver, options: Options, figures: Figures) -> None:
 
 
 def trained(saver: Saver, options: Options, figures: Figures) -> None:
-    """Packed size does not depend on the device: without a GPU the CPU codec gives it."""
+    """Needs no GPU: the fake driver packs with the reference codec, to the same bytes."""
     from huggingface_hub import snapshot_download
     from safetensors.torch import load_file
 
@@ -104,13 +104,13 @@ def trained(saver: Saver, options: Options, figures: Figures) -> None:
     stored = [t for path in sorted(folder.glob("*.safetensors")) for t in load_file(path).values()]
     if not stored:
         raise ValueError(f"{options.model} has no .safetensors files")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     with saver.region("trained", "host"):
-        tensors = [tensor.to(device, copy=True) for tensor in stored]
+        tensors = [tensor.cuda() for tensor in stored]
     saver.pause("trained")
     stats = saver.api.stats()["trained"]
     figures["data bytes"].append(sum(tensor.nbytes for tensor in tensors))
     figures["packed bytes"].append(stats.last_move_bytes)
+    figures["host bytes"].append(stats.host_bytes)
     saver.resume("trained")
     for tensor, original in zip(tensors, stored, strict=True):
         if not torch.equal(*(t.cpu().flatten().view(torch.uint8) for t in (tensor, original))):

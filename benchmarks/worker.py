@@ -35,14 +35,16 @@ def main(connection: Connection) -> None:
 
 def _get_ready(job: Job) -> tuple[dict[str, Step], dict[str, str]]:
     """Everything that is not timed: imports, the CUDA context, the benchmark's own kernels."""
-    facts = {"torch": str(torch.__version__)}
-    if any(SUITES[name].needs_gpu for name in job.suites):
-        if not torch.cuda.is_available():
-            raise SystemExit("no CUDA device: only the suite 'trained' runs without one")
-        torch.cuda.set_device(0)
+    if not torch.cuda.is_available():
+        raise SystemExit(
+            "There is no GPU. The suite that times nothing also runs over the tests' fake driver: "
+            "python -m tests.fake_cuda python -m benchmarks --suites trained"
+        )
+    torch.cuda.set_device(0)
+    facts = {"GPU": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    if any(SUITES[name].runs_torch_kernels for name in job.suites):
         workloads.warm_up("cuda")
         torch.cuda.empty_cache()
-        facts["GPU"] = torch.cuda.get_device_name()
     if job.contender == "raw":
         return {name: raw.BY_NAME[name] for name in job.suites}, facts
     saver = contenders.load(job.contender)

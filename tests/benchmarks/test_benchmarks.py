@@ -106,6 +106,7 @@ def test_redraw_writes_tables_json_and_plot(results, tmp_path):
     assert "Pause, weights unchanged" in (tmp_path / "comparison.svg").read_text()
 
 
+@pytest.mark.cuda
 def test_a_suite_runs_in_its_process_and_a_failure_is_reported(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     pytest.importorskip("huggingface_hub")

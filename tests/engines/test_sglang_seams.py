@@ -1,6 +1,7 @@
 """The plugin inside the real SGLang's loader, handlers and request types, with no model running."""
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -89,11 +90,13 @@ class Engine:
 @pytest.fixture
 def engine(srt, fake, monkeypatch):
     monkeypatch.setenv("TMS_RESUME_TIMEOUT", "0")
+    gc.collect()  # Earlier tests' engines would count towards the tags.
     engine = Engine(srt)
     yield engine
     monkeypatch.undo()
     fake.set_neighbour(0)
     engine.resume()
+    vars(engine).clear()
 
 
 def paused(saver):
@@ -109,6 +112,7 @@ def another_rank_says(monkeypatch, *verdicts):
     from tms_integrations.sglang import _scheduler
 
     left = iter(verdicts)
+    monkeypatch.setattr(_scheduler, "get_parallel", lambda: SimpleNamespace(tp_size=2, pp_size=1))
     monkeypatch.setattr(
         _scheduler, "control_request_all_gather_object", lambda ours: [ours, next(left, None)]
     )
@@ -198,6 +202,7 @@ def test_release_and_resume_by_tag(engine, saver, fake, caplog):
     assert "kv_cache" in paused(saver) and engine.model.intact() == EVERYTHING
     engine.resume()
     assert paused(saver) == engine.updater.offload_tags == set()
+    assert caplog.text.count("released") == 1
     assert "released kv_cache (64" in caplog.text and "resumed weights (" in caplog.text
 
 
@@ -259,7 +264,7 @@ def test_a_resume_waits_for_memory(engine, fake, monkeypatch):
 def test_a_pipeline_stage_waits_beyond_the_timeout(engine, fake, monkeypatch):
     from tms_integrations.sglang import _scheduler
 
-    monkeypatch.setattr(_scheduler, "get_parallel", lambda: SimpleNamespace(pp_size=2))
+    monkeypatch.setattr(_scheduler, "get_parallel", lambda: SimpleNamespace(tp_size=1, pp_size=2))
     engine.release()
     leave_free(fake, 0)
     threading.Timer(1.5, fake.set_neighbour, [0]).start()
@@ -280,7 +285,9 @@ def test_a_resume_that_fails_on_another_rank_is_undone_here(engine, saver, monke
 
 def test_a_release_that_fails_on_another_rank_is_undone_here(engine, saver, monkeypatch):
     another_rank_says(monkeypatch, "BackupError: rank 1 has no room")
+    drops = saver.stats()["kv_cache"].pauses
     reply = engine.release()
+    assert saver.stats()["kv_cache"].pauses == drops
     assert not reply.success and "rank 1 has no room" in reply.message
     assert paused(saver) == engine.updater.offload_tags == set()
     assert engine.model.intact() == EVERYTHING

@@ -83,9 +83,10 @@ def worker(fake, monkeypatch):
 
 
 @pytest.fixture
-def log(caplog):
-    """vLLM's loggers do not propagate to the root."""
+def log(caplog, monkeypatch):
+    """Whether vLLM's loggers reach the root depends on what has run before."""
     logger = logging.getLogger("vllm.tms_integrations")
+    monkeypatch.setattr(logger, "propagate", False)
     logger.addHandler(caplog.handler)
     caplog.set_level(logging.INFO, logger.name)
     yield caplog

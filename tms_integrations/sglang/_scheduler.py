@@ -72,9 +72,7 @@ class _Hooks:
         if DISCARD_PARAMETERS in (request.tags or ()):
             parameters = updater.tp_worker.model_runner.model.parameters()
             overwritten = {parameter.untyped_storage().data_ptr() for parameter in parameters}
-        # Backups are what can fail, and they can be undone without loss, so they go first.
-        kept = [tag for tag in tags if tag in self._adapter.kept]
-        for group in filter(None, [kept, [tag for tag in tags if tag not in kept]]):
+        for group in self._in_safe_order(tags):
             if failure := _on_all_ranks(
                 functools.partial(self._adapter.release, group, overwritten)
             ):
@@ -84,6 +82,12 @@ class _Hooks:
                     success=False, message=f"Memory {state}. {failure}"
                 )
         return reply
+
+    def _in_safe_order(self, tags: list[str]) -> list[list[str]]:
+        """No rank drops contents before every rank has made its backups, which can fail."""
+        alone = get_parallel().tp_size == 1
+        first = [tag for tag in tags if alone or tag in self._adapter.kept]
+        return [group for group in (first, [tag for tag in tags if tag not in first]) if group]
 
     def resume(self, original: _Handler, updater: Any, request: Any) -> Any:
         tags = sorted(updater.offload_tags.intersection(request.tags or GPU_MEMORY_ALL_TYPES))

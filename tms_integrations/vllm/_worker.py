@@ -7,6 +7,7 @@ worker's methods themselves.
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -119,7 +120,7 @@ class WorkerHooks:
                 # the engine would go on to read unmapped memory.
                 cache.release_physical()
                 cache.num_committed_blocks = blocks
-                if "out of memory" not in str(error).lower():
+                if not re.search("out.of.memory", str(error), re.IGNORECASE):
                     raise
             free = torch.cuda.mem_get_info()[0]
             while (left := deadline - time.monotonic()) > 0:
