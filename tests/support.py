@@ -60,7 +60,9 @@ def holds(tensor, data):
     """Is the tensor readable, and bit for bit equal to `data`?"""
     if tensor.numel() and not is_mapped(tensor):
         return False
-    got, expected = (t.detach().cpu().contiguous().view(-1).view(torch.uint8) for t in (tensor, data))
+    got, expected = (
+        t.detach().cpu().contiguous().view(-1).view(torch.uint8) for t in (tensor, data)
+    )
     return np.array_equal(got.numpy(), expected.numpy())
 
 

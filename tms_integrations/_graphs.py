@@ -88,5 +88,6 @@ def capture(
         with _regions.raw_allocations_in(zone), capturing, inputs or contextlib.nullcontext():
             yield
     if not hasattr(graph, "_tms_tag"):
-        graph.__class__ = _checked(type(graph))
+        base: Any = type(graph)
+        graph.__class__ = _checked(base)
     vars(graph).update(_tms_tag=tag, _tms_inputs=inputs)

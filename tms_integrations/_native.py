@@ -283,7 +283,7 @@ def read_backup(address: int, nbytes: int, destination: int) -> bool:
     status = _core().tmsi_backup_read(address, nbytes, destination)
     if status != _NO_BACKUP:
         _check(status)
-    return status == 0
+    return not status
 
 
 def view_backup(address: int, nbytes: int) -> Any:

@@ -82,7 +82,7 @@ class RegionPools:
 
     def retire(self, tag: str) -> None:
         with self._lock:
-            idle = self._idle.pop(tag, None) or {}
+            idle = self._idle.pop(tag, defaultdict(list))
         for pools in idle.values():
             for pool in pools:
                 pool.retire()

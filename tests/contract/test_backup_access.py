@@ -62,7 +62,7 @@ def test_there_is_none_while_active_or_after_a_drop(saver, tag, device):
 def test_unmanaged_memory_and_other_things_are_refused(saver, device):
     with pytest.raises(ValueError, match="region"):
         saver.get_cpu_backup(torch.empty(100, device=device))
-    with pytest.raises(TypeError, match="[Tt]ensor"):
+    with pytest.raises(TypeError, match=r"[Tt]ensor"):
         saver.get_cpu_backup([1, 2])
 
 

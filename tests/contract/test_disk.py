@@ -199,7 +199,9 @@ def test_so_does_one_that_refuses_only_the_transfers(saver, tag, tensor, call):
 
 @pytest.mark.parametrize("call", ["pwrite", "pread"])
 def test_short_and_interrupted_transfers_are_completed(saver, tag, tensor, call):
-    with intercepted(call, lambda real, file, at, size, offset: real(file, at, min(size, MiB), offset)):
+    with intercepted(
+        call, lambda real, file, at, size, offset: real(file, at, min(size, MiB), offset)
+    ):
         round_trip(saver, tag, tensor)
     with failing(call, errno.EINTR, nth=2) as failures:
         round_trip(saver, tag, tensor.copy_(DATA.flip(0)), DATA.flip(0))

@@ -63,11 +63,15 @@ def test_a_write_that_torch_never_sees_is_kept(saver, tag, device):
     tensor = place(saver, tag, device, data)
     cycle(saver, tag, tensor, data)
     data[CHUNK + 7 : CHUNK + 107] = patch
-    target, source = (ctypes.c_void_p(at) for at in (tensor.data_ptr() + CHUNK + 7, patch.data_ptr()))
+    target, source = (
+        ctypes.c_void_p(at) for at in (tensor.data_ptr() + CHUNK + 7, patch.data_ptr())
+    )
     if device == "cpu":
         ctypes.memmove(target, source, 100)
     else:
-        assert ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2(target, source, ctypes.c_size_t(100)) == 0
+        assert (
+            ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2(target, source, ctypes.c_size_t(100)) == 0
+        )
     cycle(saver, tag, tensor, data)
 
 

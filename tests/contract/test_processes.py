@@ -24,7 +24,7 @@ def run(run_python, device, folder):
 ENDINGS = {
     "paused": "saver.pause()",
     "after a free while paused": "saver.pause(); tensors.pop(); settle()",
-    "inside a region": "held = saver.region('b', device=device); held.__enter__(); saver.pause('a')",
+    "inside a region": "r = saver.region('b', device=device); r.__enter__(); saver.pause('a')",
     "with moves under way": "saver.pause(); saver.resume_async(); saver.prepare()",
 }
 
@@ -39,6 +39,7 @@ def test_a_forked_child_cannot_use_the_saver_or_harm_the_backup(run):
     result = run("""
     saver.pause()
     if (child := os.fork()) == 0:
+        torch.set_num_threads(1)  # its thread pool does not survive a fork
         calls = saver.resume, saver.pause, saver.stats, lambda: saver.get_cpu_backup(tensors[0])
         for call in (*calls, lambda: allocate(saver, "b", "cpu", 1)):
             with pytest.raises(MemorySaverError, match="fork"):

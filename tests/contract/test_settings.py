@@ -79,7 +79,9 @@ def test_with_no_folder_set_a_new_user_gets_one(run_python, tmp_path):
         assert holds(tensor, noise(100))
     """
     (tmp_path / "home").mkdir()
-    run_python(code, {"TMS_DISK_BACKUP_DIR": None, "XDG_CACHE_HOME": None, "HOME": tmp_path / "home"})
+    run_python(
+        code, {"TMS_DISK_BACKUP_DIR": None, "XDG_CACHE_HOME": None, "HOME": tmp_path / "home"}
+    )
 
 
 @pytest.mark.parametrize("variable", ["TMS_PACK", "TMS_HOST_LIMIT", "TMS_PROGRESS"])

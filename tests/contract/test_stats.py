@@ -6,7 +6,18 @@ import re
 import pytest
 import torch
 
-from tests.support import CHUNK, GiB, MiB, allocate, holds, noise, place, real_gpu, settle, used_bytes
+from tests.support import (
+    CHUNK,
+    GiB,
+    MiB,
+    allocate,
+    holds,
+    noise,
+    place,
+    real_gpu,
+    settle,
+    used_bytes,
+)
 
 
 def test_the_figures_follow_a_cycle(saver, tag, device):
@@ -42,7 +53,9 @@ def test_dropped_contents_are_reported_as_undefined(saver, tag, device):
     assert "undefined" in row
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
+)
 def test_the_debug_option_fills_dropped_memory_with_nan(saver, tag, device, dtype, monkeypatch):
     monkeypatch.setenv("TMS_POISON", "1")
     data = noise(3 * MiB)

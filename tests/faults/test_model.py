@@ -67,7 +67,9 @@ class Machine:
         """A random stack of regions, and a function that allocates inside it."""
         choice, device = self.random.choice, self.random.choice(self.devices)
         depth = self.random.randrange(4)
-        layers = [(choice([*self.tags, None]), choice(["host", "disk", "none"])) for _ in range(depth)]
+        layers = [
+            (choice([*self.tags, None]), choice(["host", "disk", "none"])) for _ in range(depth)
+        ]
         data, refused = self.some_data(choice(SIZES)), any(tag in self.paused for tag, _ in layers)
 
         def run():
@@ -145,7 +147,9 @@ class Machine:
 
     def do_resume(self):
         tag = self.random.choice(self.tags)
-        call = self.random.choice([self.saver.resume, lambda t: self.saver.resume_async(t).result(60)])
+        call = self.random.choice(
+            [self.saver.resume, lambda t: self.saver.resume_async(t).result(60)]
+        )
         if self.perhaps_failing(lambda: call(tag)):
             self.paused.discard(tag)
 
@@ -184,4 +188,9 @@ def test_the_saver_agrees_with_the_model(saver, new_tag, device, seed, monkeypat
         saver.pause(tag)
         saver.resume(tag)
         left = saver.stats()[tag]
-        assert (left.size_bytes, left.device_bytes, left.host_bytes, left.disk_bytes) == (0, 0, 0, 0)
+        assert (left.size_bytes, left.device_bytes, left.host_bytes, left.disk_bytes) == (
+            0,
+            0,
+            0,
+            0,
+        )

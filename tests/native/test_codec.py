@@ -7,7 +7,6 @@ from tests.native import reference
 from tests.native.reference import CHUNK_BYTES, CHUNKS, LANES, ROW_BYTES, VALUES, chunk_of
 
 
-
 def pack_by_the_book(chunk, base):
     """The layout as format.h describes it."""
     values = chunk.reshape(-1, 4, LANES, 8).transpose(0, 2, 1, 3).reshape(-1, LANES, 32)

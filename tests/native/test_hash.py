@@ -19,7 +19,9 @@ def hash_by_the_book(key, data):
     sums = (terms[..., 0] * terms[..., 1] + terms[..., 2] * terms[..., 3]).sum(axis=0)
     lane_words = np.ascontiguousarray(sums.T).view(np.uint32).ravel().tolist()
     lane_keys = key[ROWS * 3 * 16 :].view(np.uint64).reshape(-1, 2).tolist()
-    products = (w * (high << 64 | low) for w, (low, high) in zip(lane_words, lane_keys, strict=True))
+    products = (
+        w * (high << 64 | low) for w, (low, high) in zip(lane_words, lane_keys, strict=True)
+    )
     return sum(products) % 2**128
 
 

@@ -50,7 +50,14 @@ def test_core(program, name, tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LD_")}
     environment["TSAN_OPTIONS"] = "halt_on_error=1"
     # Older sanitizer run-times crash under the wide address randomisation of newer kernels.
-    command = ["setarch", platform.machine(), "-R", program, tmp_path, program.with_name("nvrtc.so")]
+    command = [
+        "setarch",
+        platform.machine(),
+        "-R",
+        program,
+        tmp_path,
+        program.with_name("nvrtc.so"),
+    ]
     result = subprocess.run(
         [*command, name], env=environment, capture_output=True, text=True, timeout=600
     )

@@ -126,6 +126,7 @@ def _parse_conversion(name: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[s
         return "cuda" if kind.is_cuda else _CPU, {"dtype": kind.dtype}
 
     other = kwargs.get("other", kwargs.get("tensor", first))
+    dtype: torch.dtype | None
     if isinstance(other, torch.Tensor):
         place = place_of(other)
         asked, dtype = other.device if place is None else place.device, other.dtype

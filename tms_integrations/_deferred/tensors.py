@@ -69,7 +69,8 @@ def undress(tensor: torch.Tensor) -> None:
     if isinstance(tensor, _Deferred):
         # `nn.Parameter(t)` only sets this flag if `t` is of a class that it does not know.
         flagged = tensor.own_class is torch.Tensor and vars(tensor).pop("_is_param", False)
-        tensor.__class__ = torch.nn.Parameter if flagged else tensor.own_class
+        plain: Any = torch.nn.Parameter if flagged else tensor.own_class
+        tensor.__class__ = plain
 
 
 def gather(group: Group) -> list[torch.Tensor]:

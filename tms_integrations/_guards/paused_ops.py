@@ -157,7 +157,7 @@ def guard_process() -> None:
 
     # torch's modes belong to a thread, and the profile hook is Python's one way to run code at
     # the start of every thread. It steps aside at its first call.
-    def on_thread_start(frame: FrameType, event: str, arg: object) -> None:
+    def on_thread_start(frame: FrameType, event: Any, arg: object) -> None:
         sys.setprofile(profiler)
         _guard_this_thread()
         if profiler is not None:

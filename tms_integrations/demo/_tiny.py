@@ -36,8 +36,7 @@ class _Block(nn.Module):
         values.index_copy_(1, position, value)
         mixed = functional.scaled_dot_product_attention(query, keys, values, attn_mask=visible)
         x = x + self.out(mixed.reshape(1, _WIDTH))
-        x = x + self.mlp(x)
-        return x
+        return torch.add(x, self.mlp(x))
 
 
 class _Transformer(nn.Module):

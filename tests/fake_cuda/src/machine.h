@@ -26,8 +26,8 @@ constexpr size_t kGranularity = size_t{2} << 20;
 struct Device {
   size_t capacity = size_t{16} << 30;
   size_t used = 0;
-  size_t neighbour = 0;  // what other processes are said to hold
-  bool active = false;   // has a primary context
+  size_t neighbour = 0;           // what other processes are said to hold
+  bool active = false;            // has a primary context
   CUresult error = CUDA_SUCCESS;  // from queued work; reported by the next wait
   size_t free() const { return used + neighbour < capacity ? capacity - used - neighbour : 0; }
 };
@@ -101,8 +101,8 @@ struct Locked : std::lock_guard<std::recursive_mutex> {
   Locked() : lock_guard(machine().lock) {}
 };
 
-#define FAKE_TRY(call)                                          \
-  do {                                                          \
+#define FAKE_TRY(call)                                           \
+  do {                                                           \
     if (const CUresult fake_result = (call)) return fake_result; \
   } while (false)
 

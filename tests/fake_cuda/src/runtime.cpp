@@ -1,12 +1,12 @@
 // The part of libcudart that torch's allocator, streams and graphs need, over the fake driver.
 // The build makes every other symbol of the real library return success, so kernels do nothing.
+#include "runtime.h"
+
 #include <dlfcn.h>
 #include <driver_types.h>
 
 #include <cstring>
 #include <utility>
-
-#include "runtime.h"
 
 using namespace fake;
 

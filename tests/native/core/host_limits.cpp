@@ -39,7 +39,8 @@ TEST(the_tightest_memory_limit_counts) {
                         {"/proc/self/cgroup", "5:cpu:/docker/x\n4:memory:/docker/x\n"},
                         {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"},
                         {"/sys/fs/cgroup/memory/memory.usage_in_bytes", "2000\n"},
-                        {"/sys/fs/cgroup/memory/memory.stat", "total_inactive_file 500\n"}}) == 3500);
+                        {"/sys/fs/cgroup/memory/memory.stat", "total_inactive_file 500\n"}}) ==
+        3500);
   CHECK(available_with({kMeminfo,
                         {"/proc/self/cgroup", "0::/\n"},
                         {"/sys/fs/cgroup/memory.max", "5000\n"},

@@ -77,7 +77,9 @@ class TorchMemorySaver:
     ) -> Iterator[None]:
         _backends.check(cpu_backup_backend, enable_cpu_backup)
         with (
-            self._ours.cuda_graph(cuda_graph, pool, stream, capture_error_mode, tag, enable_cpu_backup),
+            self._ours.cuda_graph(
+                cuda_graph, pool, stream, capture_error_mode, tag, enable_cpu_backup
+            ),
             _backends.chosen(tag, cpu_backup_backend),
         ):
             yield
