@@ -24,6 +24,14 @@ def _allocator(zone: int) -> Any:
     return allocator
 
 
+def segments(pool: PoolId = (0, 0)) -> list[dict[str, Any]]:
+    """torch's account of one pool's segments, or of all."""
+    # torch 2.11 drops a reference to each of these that it never took.
+    for argument in (*pool, False):
+        _native.immortalize(argument)
+    return list(torch.cuda.memory_snapshot(pool, include_traces=False))
+
+
 class Pool:
     """A MemPool that is retired by hand and never destroyed.
 
@@ -42,8 +50,7 @@ class Pool:
         return torch.cuda.use_mem_pool(self._pool, self.device)
 
     def idle_bytes(self) -> int:
-        segments = self._pool.snapshot(include_traces=False)
-        return sum(segment["total_size"] for segment in segments if not segment["active_size"])
+        return sum(one["total_size"] for one in segments(self.id) if not one["active_size"])
 
     def has_graphs(self) -> bool:
         return bool(self._pool.use_count() > 1)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tms_integrations import _checks, _native, _pools, _preload
 from tms_integrations._runtime import runtime
@@ -99,7 +100,11 @@ def _workspace_pool(device: int) -> _pools.Pool:
 
 def _make_cublas_workspaces(device: int) -> None:
     """torch makes them at a stream's first matmul, and every later matmul there uses them."""
-    with contextlib.suppress(RuntimeError):  # such as a full GPU, which the caller will meet too
+    with (
+        contextlib.suppress(RuntimeError),  # such as a full GPU, which the caller will meet too
+        _disable_current_modes(),  # the caller's modes count or record the caller's operations
+        torch._C.DisableTorchFunction(),
+    ):
         # A kernel comes first: it gives this thread the context that cuBLAS wants to find.
         square = torch.zeros(16, 16, dtype=torch.bfloat16, device=device)
         torch.cuda.current_blas_handle()

@@ -122,7 +122,8 @@ class Runtime:
                 with self._explained("prepare", list(wanted)):
                     _native.prepare(wanted)
             except Exception as error:
-                logger.warning("%s", error)  # few callers will look at the future
+                # Few callers will look at the future. Text, since a log record may be kept.
+                logger.warning("%s", str(error))
                 raise
 
         _checks.not_capturing("prepare")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from tms_integrations import _native
+from tms_integrations import _native, _pools
 from tms_integrations._runtime import runtime
 from tms_integrations._units import format_bytes
 
@@ -109,8 +109,7 @@ def collect() -> Stats:
 def _untagged_bytes() -> int:
     if torch.cuda.get_allocator_backend() != "native":  # it has no snapshots, and no regions
         return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
-    segments = torch.cuda.memory_snapshot(include_traces=False)
-    return sum(one["total_size"] for one in segments if not _native.owns(one["address"]))
+    return sum(one["total_size"] for one in _pools.segments() if not _native.owns(one["address"]))
 
 
 @functools.cache

@@ -5,10 +5,7 @@ import re
 import pytest
 import torch
 
-from tests import fake_cuda
-
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-pytestmark = pytest.mark.skipif(fake_cuda.active(), reason="the fake driver computes nothing")
 on_each_device = pytest.mark.parametrize(
     "variables", [pytest.param(NO_GPU, id="cpu"), pytest.param({}, id="gpu", marks=pytest.mark.gpu)]
 )

@@ -264,6 +264,7 @@ def test_all_tags_share_the_budget(saver, new_tag, monkeypatch):
 @pytest.mark.cuda
 def test_the_budget_may_change_between_cycles(saver, tag, monkeypatch):
     tensor = place(saver, tag, "cuda", DATA)
+    settle()
     others = sum(stats.host_bytes for stats in saver.stats().values())
     for limit in SIZE, CHUNK, 0, 5 * CHUNK, SIZE:
         monkeypatch.setenv("TMS_HOST_LIMIT", str(others + limit))

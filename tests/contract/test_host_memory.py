@@ -16,6 +16,7 @@ from tests.support import (
     open_files,
     place,
     real_gpu,
+    settle,
 )
 from tests.system_calls import failing, system_files
 from tms_integrations import BackupError
@@ -39,6 +40,7 @@ def test_a_thousand_backups_take_the_memory_of_one(saver, new_tag, monkeypatch):
     tensor, source = allocate(saver, tag, "cuda", size), piece.cuda()
     for part in tensor.split(len(piece)):
         part.copy_(source[: len(part)])
+    settle()
     baseline, files = host_bytes(), len(open_files())
     for cycle in range(cycles):
         tensor[cycle * MiB :][:1000].copy_(source[cycle:][:1000])
@@ -59,7 +61,7 @@ def test_backups_are_retained_unless_that_is_turned_off(run_python, device, keep
         from tests.support import *
         from tms_integrations import torch_memory_saver as saver
 
-        data = noise(4 * MiB)
+        data = noise(12 * MiB)
         tensor = place(saver, "a", "{device}", data, "{keep}")
         assert saver.retain_cpu_backup
         for retained in data.nbytes, 0, 0:

@@ -102,11 +102,11 @@ def test_tags_are_independent(saver, new_tag, device):
 
 
 def test_one_tag_may_mix_kept_and_dropped_regions(saver, tag, device):
-    data = noise(4 * MiB)
+    data = noise(12 * MiB)
     kept = [place(saver, tag, device, data, keep) for keep in ("host", "disk")]
     dropped = place(saver, tag, device, noise(24 * MiB), keep="none")
     saver.pause(tag)
-    assert kept_bytes(saver.stats()[tag]) < dropped.nbytes
+    assert kept_bytes(saver.stats()[tag]) == 2 * data.nbytes
     saver.resume(tag)
     assert all(holds(tensor, data) for tensor in kept) and is_mapped(dropped)
 

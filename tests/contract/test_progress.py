@@ -53,12 +53,13 @@ def test_progress_is_reported_during_the_move_and_may_read_the_stats(saver, tag,
     assert {row[1:] for row in seen} == {(threading.current_thread(), tensor.nbytes)}
 
 
-def test_a_callback_that_raises_leaves_a_whole_state(saver, tag, device):
+def test_a_callback_that_raises_is_logged_and_the_move_ends(saver, tag, device, caplog):
     data = noise(SIZE)
     tensor = place(saver, tag, device, data, keep="disk")
-    with slow_disk(0.4), pytest.raises(ZeroDivisionError):
+    with slow_disk(0.4):
         saver.pause(tag, progress=lambda done, total: 1 / 0)
-    assert (saver.stats()[tag].state == "active") == is_mapped(tensor)
+    assert caplog.text.count("ZeroDivisionError") == 1
+    assert saver.stats()[tag].state == "paused" and not is_mapped(tensor)
     saver.resume(tag)
     assert holds(tensor, data)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +23,7 @@ from tests.support import (
     region,
     settle,
 )
-from tms_integrations import MemorySaverError, PausedMemoryError
+from tms_integrations import MemorySaverError, PausedMemoryError, _pools
 
 
 def empty(device, nbytes=1000):
@@ -293,3 +294,13 @@ def test_the_cpu_backend_packs_more_tensors_than_a_process_may_have_mappings(sav
     saver.pause(tag)
     saver.resume(tag)
     assert torch.equal(torch.stack(tensors)[:, -1], torch.arange(70_000))
+
+
+@pytest.mark.cuda
+def test_reading_a_pool_costs_its_id_no_reference():
+    pool_id = (0, int("123456"))
+    before = sys.getrefcount(pool_id[1])
+    torch.cuda.init()
+    assert _pools.segments(pool_id) == []
+    after = sys.getrefcount(pool_id[1])
+    assert after >= before

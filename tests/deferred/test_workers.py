@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+from tests import fake_cuda
+
 PRELUDE = """
 import multiprocessing, warnings
 import torch
@@ -38,7 +40,8 @@ def test_workers_move_from_one_pack_in_turn_and_at_once(run_parent, device):
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
             with deferred() as held:
-                torch.cuda.is_available()
+                if not {fake_cuda.active()}:  # it has no NVML, so torch would ask CUDA
+                    torch.cuda.is_available()
                 recurrent = torch.nn.LSTM(4, 4).cuda()
                 tensor = values.cuda()
         held.pack()

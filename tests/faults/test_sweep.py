@@ -16,7 +16,8 @@ from tms_integrations import MemorySaverError
 
 # These surround every other call. The C++ tests fail each of them; here a sample is enough.
 CONTEXT_CALLS = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"}
-MIXED = torch.cat([weights(CHUNK), noise(CHUNK), zeros(CHUNK)])
+# From 10 MiB on, torch gives a tensor a segment of its own size.
+MIXED = torch.cat([weights(CHUNK), noise(CHUNK), zeros(3 * CHUNK)])
 SMALL = noise(1000)
 LAYOUTS = {
     "cpu": [("cpu", "disk", MIXED), ("cpu", "none", SMALL)],
@@ -24,7 +25,7 @@ LAYOUTS = {
         ("cuda:0", "host", MIXED),
         ("cuda:0", "none", SMALL),
         ("cuda:1", "host", SMALL),
-        ("cuda:1", "disk", MIXED[: 2 * CHUNK]),
+        ("cuda:1", "disk", MIXED),
     ],
 }
 

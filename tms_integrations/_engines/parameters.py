@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import torch
-
+from tms_integrations import _pools
 from tms_integrations._runtime import runtime
 
 
@@ -19,7 +18,7 @@ def discardable_ranges(tag: str, storages: Collection[int]) -> list[tuple[int, i
         return []
     blocks = sorted(
         (block["address"], block["size"])
-        for segment in torch.cuda.memory_snapshot(include_traces=False)
+        for segment in _pools.segments()
         if (managed := runtime.segment_at(segment["address"])) and managed.tag == tag
         for block in segment["blocks"]
         if block["state"] == "inactive" or block["address"] in storages

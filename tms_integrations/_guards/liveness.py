@@ -7,6 +7,7 @@ from collections import Counter
 
 import torch
 
+from tms_integrations import _pools
 from tms_integrations._guards.watcher import StorageWatcher, storages_in
 from tms_integrations._runtime import runtime
 from tms_integrations._sites import caller
@@ -63,7 +64,7 @@ class InputRecorder(StorageWatcher):
         # The pool outlives its tensors, so an earlier graph's output may be freed safely.
         pool = [
             range(segment["address"], segment["address"] + segment["total_size"])
-            for segment in torch.cuda.memory_snapshot(self._pool_id, include_traces=False)
+            for segment in _pools.segments(self._pool_id)
         ]
         self._inputs = [
             each for each in self._inputs if not any(each.address in segment for segment in pool)

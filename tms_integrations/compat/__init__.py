@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 from tms_integrations.compat._environment import OVERLAY, variables
-from tms_integrations.errors import MemorySaverError
 
 __all__ = ["install"]
 
@@ -26,6 +25,8 @@ def install() -> None:
     if imported is not None:
         origin = getattr(imported, "__file__", None)
         if origin is None or OVERLAY not in Path(origin).resolve().parents:
+            from tms_integrations.errors import MemorySaverError  # which imports torch
+
             raise MemorySaverError(
                 f"torch_memory_saver is already imported, from {origin}, and its users would keep "
                 "it. Call tms_integrations.compat.install() before anything imports it, or start "

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tms_integrations import _preload, settings
-from tms_integrations.errors import MemorySaverError
 
 OVERLAY = Path(__file__).resolve().with_name("overlay")
 HOOK_STEM = "torch_memory_saver_hook_mode_preload"
@@ -20,7 +19,7 @@ def hook() -> Path:
     """Our hook under upstream's name. One build serves CUDA 12 and 13."""
     path = OVERLAY / f"{HOOK_STEM}.abi3.so"
     if not path.is_file():
-        raise MemorySaverError(f"{path} is missing. Install tms-integrations again.")
+        raise FileNotFoundError(f"{path} is missing. Install tms-integrations again.")
     return path
 
 
@@ -37,7 +36,7 @@ def variables(environ: Mapping[str, str], *, preload: bool = False) -> dict[str,
     already, or this process is set to whole-process mode. Launchers add it for their own workers.
     """
     if os.pathsep in str(OVERLAY):
-        raise MemorySaverError(
+        raise ValueError(
             f"PYTHONPATH cannot hold {OVERLAY}, because of the {os.pathsep!r} in it. "
             "Install tms-integrations in another folder."
         )

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "machine.h"
 
@@ -51,7 +52,9 @@ CUresult use_device(int device) {
 using namespace fake;
 
 CUresult cuInit(unsigned) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   Locked locked;
+  if (!machine().started && visible && !*visible) return CUDA_ERROR_NO_DEVICE;
   machine().started = true;
   return need_device(0);
 }
@@ -68,6 +71,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
       NAMED(CUDA_ERROR_INVALID_VALUE),
       NAMED(CUDA_ERROR_OUT_OF_MEMORY),
       NAMED(CUDA_ERROR_NOT_INITIALIZED),
+      NAMED(CUDA_ERROR_NO_DEVICE),
       NAMED(CUDA_ERROR_INVALID_DEVICE),
       NAMED(CUDA_ERROR_INVALID_CONTEXT),
       NAMED(CUDA_ERROR_INVALID_HANDLE),

@@ -35,6 +35,7 @@ const char* cudaGetErrorName(CUresult error) {
 }
 
 const char* cudaGetErrorString(CUresult error) {
+  if (error == CUDA_ERROR_INVALID_VALUE) return "invalid argument";
   return error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : cudaGetErrorName(error);
 }
 
@@ -54,7 +55,8 @@ int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned
 }
 
 int cudaGetDeviceCount(int* count) {
-  cuInit(0);
+  *count = 0;
+  if (const CUresult refusal = cuInit(0); refusal == CUDA_ERROR_NO_DEVICE) return remember(refusal);
   return remember(cuDeviceGetCount(count));
 }
 
