@@ -144,7 +144,7 @@ def _cycle(load: Workload, figures: Figures, name: str) -> None:
 
 def _discard_cycles(load: Workload, options: Options, figures: Figures) -> None:
     figures["data bytes"].append(load.nbytes)
-    for _ in measure.repeats(options.repeats + 2):
+    for _ in measure.repeats(5 * options.repeats):
         free = measure.free_gpu_bytes()
         pause = timed(lambda: load.saver.pause(load.tag))
         figures["freed bytes"].append(measure.free_gpu_bytes() - free)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -83,7 +84,11 @@ def capture(
         _regions.make_ready(device, stream)
         if keep_contents:
             _native.keep_graphs(tag)
-        inputs = InputRecorder(pool_id) if check_input_liveness else None
+        inputs = None
+        if check_input_liveness:
+            # Recording sets the collector off, and a graph that dies in mid-capture spoils it.
+            gc.collect()
+            inputs = InputRecorder(pool_id)
         capturing = torch.cuda.graph(graph, pool_id, stream, mode)  # type: ignore[arg-type]
         with _regions.raw_allocations_in(zone), capturing, inputs or contextlib.nullcontext():
             yield

@@ -67,6 +67,8 @@ class CpuDevice final : public Device {
     for (size_t i = 0; i < count; ++i) codec::unpack(batch.jobs[i]);
   }
   void wait(size_t) override {}
+  void mark(size_t) override {}
+  void follow(size_t) override {}
 
  private:
   static void protect(Address address, size_t size, int protection) {

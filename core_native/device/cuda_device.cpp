@@ -127,6 +127,11 @@ class CudaDevice final : public Device {
       TMSI_ON_DEVICE(StreamCreate, &streams_[stream_count_], CU_STREAM_NON_BLOCKING);
       ++stream_count_;
     }
+    if (!mark_) {
+      CUevent made;
+      TMSI_ON_DEVICE(EventCreate, &made, CU_EVENT_DISABLE_TIMING);
+      mark_ = made;
+    }
     if (!buffers_) buffers_.emplace(kLanes * kChunk);
     if (has_kernels_) return;
     try {
@@ -160,6 +165,8 @@ class CudaDevice final : public Device {
     launch(unpack_, lane, count, &batch);
   }
   void wait(size_t lane) override { TMSI_ON_DEVICE(StreamSynchronize, streams_[lane]); }
+  void mark(size_t lane) override { TMSI_ON_DEVICE(EventRecord, mark_, streams_[lane]); }
+  void follow(size_t lane) override { TMSI_ON_DEVICE(StreamWaitEvent, streams_[lane], mark_, 0); }
 
  private:
   void load_kernels() {
@@ -200,6 +207,7 @@ class CudaDevice final : public Device {
 
   CUstream streams_[kLanes] = {};
   size_t stream_count_ = 0;
+  CUevent mark_ = nullptr;
   std::optional<HostPages> buffers_;
   bool buffers_pinned_ = false;
   CUdeviceptr buffers_on_device_ = 0;

@@ -61,6 +61,9 @@ class Device {
   virtual void pack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void unpack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void wait(size_t lane) = 0;
+  // What a lane is given after follow() starts once the work before the last mark() is done.
+  virtual void mark(size_t lane) = 0;
+  virtual void follow(size_t lane) = 0;
 
  protected:
   explicit Device(int number) : ordinal(number) {}

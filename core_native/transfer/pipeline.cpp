@@ -68,8 +68,12 @@ void Pipeline::move_bulk(Block& block, ChunkSet chunks) {
     }
   }
   if (jobs > 0 && direction_ == Direction::kSave) device_.pack(lane, batch, jobs);
+  if (jobs == 0 || direction_ == Direction::kSave) return copy(lane, block, chunks, staging);
+  // One copy at a time. Lanes that shared the link would end together, and unpack while it idles.
+  device_.follow(lane);
   copy(lane, block, chunks, staging);
-  if (jobs > 0 && direction_ == Direction::kRestore) device_.unpack(lane, batch, jobs);
+  device_.mark(lane);
+  device_.unpack(lane, batch, jobs);
 }
 
 // One copy for each run of chunks that is unbroken on both sides.

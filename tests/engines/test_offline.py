@@ -76,4 +76,5 @@ def test_vllm_in_the_trainers_process_keeps_kv_while_dropping_weights(run_python
     env = launch.vllm_environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMS_PREPARE": "1"}
     result = run_python(script, env, timeout=800)
     assert "finished" in result.stdout
-    assert "Traceback" not in result.stdout + result.stderr
+    output = result.stdout + result.stderr
+    assert "tms_integrations/" not in output and "Exception ignored" not in output

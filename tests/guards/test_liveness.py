@@ -1,5 +1,6 @@
 """`cuda_graph(..., check_input_liveness=True)`."""
 
+import gc
 import weakref
 
 import pytest
@@ -23,6 +24,20 @@ def test_live_inputs_replay(capture):
     source.copy_(VALUES * 2)
     graph.replay()
     assert torch.equal(clone.cpu(), VALUES * 2)
+
+
+def test_a_graph_that_waits_for_the_collector_dies_before_the_capture(saver, tag):
+    source, graph = VALUES.cuda(), torch.cuda.CUDAGraph()
+    cycle = [capture_copies(saver, tag, [source])[0]]
+    cycle.append(cycle)
+    old = weakref.ref(cycle[0])
+    gc.collect()  # which makes it an old object, that only a full collection finds
+    del cycle
+    with saver.cuda_graph(graph, tag=tag, check_input_liveness=True):
+        clone = source.clone()
+        assert old() is None
+    graph.replay()
+    assert torch.equal(clone.cpu(), VALUES)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])

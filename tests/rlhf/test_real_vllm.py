@@ -92,7 +92,12 @@ def make_core(config, model):
     return worker, bare(
         core.EngineCore,
         scheduler=scheduler,
-        model_executor=bare(UniProcExecutor, sleeping_tags=set(), collective_rpc=rpc),
+        model_executor=bare(
+            UniProcExecutor,
+            sleeping_tags=set(),
+            collective_rpc=rpc,
+            parallel_config=SimpleNamespace(world_size=1),
+        ),
         batch_queue=None,
         reset_mm_cache=mock.Mock(),
         reset_encoder_cache=mock.Mock(),

@@ -61,6 +61,9 @@ class _Client(ABC):
     @abstractmethod
     def _reset_caches(self) -> bool: ...
 
+    def _release_cache(self) -> None:
+        self._call("release_kv_cache_memory")
+
     def _encode(self, handles: list[dict[str, Any]]) -> dict[str, Any]:
         return {"ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode()}
 
@@ -95,7 +98,7 @@ class _Client(ABC):
             self._sleep_failed = False
             return
         if "kv_cache" in tags and not self._cache_asleep:
-            self._call("release_kv_cache_memory")
+            self._release_cache()
             self._cache_asleep = True
         if "cuda_graph" in tags and not self._weights_asleep:
             _logger.warning("vLLM releases 'cuda_graph' only together with 'weights'")
@@ -215,6 +218,14 @@ class EngineClient(_Client):
     def _reset_caches(self) -> bool:
         self._llm.llm_engine.reset_encoder_cache()
         return bool(self._llm.reset_prefix_cache(reset_connector=True))
+
+    def _release_cache(self) -> None:
+        if self._core_is_here:
+            # No loop steps this core, so it has yet to clear its last requests away.
+            client = self._llm.llm_engine.engine_core
+            while client.engine_core.scheduler.has_requests() or client.engine_core.batch_queue:
+                client.get_output()
+        super()._release_cache()
 
     def _encode(self, handles: list[dict[str, Any]]) -> dict[str, Any]:
         return {"ipc_handles": handles} if self._core_is_here else super()._encode(handles)

@@ -1,0 +1,42 @@
+# Each target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := CMakeLists.txt $(shell find core_native -type f)
+CXX_FILES := $(shell find core_native tests -name '*.cpp' -o -name '*.h' -o -name '*.c' -o -name '*.cu')
+
+.PHONY: demo test lint dist tools
+
+demo: $(VENV)/.package
+	$(BIN)/tms-integrations demo $(ARGS)
+
+# Without a GPU, torch's CUDA build runs over the tests' fake driver, on every core.
+test: tools
+	@if $(BIN)/python -c 'import torch; exit(torch.cuda.is_available() or not torch.version.cuda)'; \
+	then set -x; $(BIN)/python -m tests.fake_cuda $(BIN)/python -m pytest -n auto $(ARGS); \
+	else set -x; $(BIN)/python -m pytest $(ARGS); fi
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+dist: tools
+	$(BIN)/python -m build --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist/
+
+tools: $(VENV)/.package $(VENV)/.tools
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+
+$(VENV)/.package: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/python -m pip install --editable '.[demo]'
+	touch $@
+
+$(VENV)/.tools: pyproject.toml | $(VENV)/.package
+	$(BIN)/python -m pip install --group dev
+	touch $@
