@@ -13,7 +13,7 @@ demo: $(VENV)/.package
 # Without a GPU, torch's CUDA build runs over the tests' fake driver, on every core.
 test: tools
 	@if $(BIN)/python -c 'import torch; exit(torch.cuda.is_available() or not torch.version.cuda)'; \
-	then set -x; $(BIN)/python -m tests.fake_cuda $(BIN)/python -m pytest -n auto $(ARGS); \
+	then set -x; $(BIN)/python -m tests.fake_cuda $(BIN)/python -m pytest -n auto --dist worksteal $(ARGS); \
 	else set -x; $(BIN)/python -m pytest $(ARGS); fi
 
 lint: tools

@@ -21,6 +21,7 @@ MARKERS = {
     "cuda": "needs a real GPU or the fake driver",
     "fake": "needs the fake driver",
     "exclusive": "fills the GPU or judges device-wide memory, so nothing else may use the GPU",
+    "script": "starts another interpreter; set by the fixtures that do",
     "sglang": "needs SGLang",
     "vllm": "needs vLLM",
     "slow": "compiles or installs the project afresh; runs only with --slow",
@@ -59,8 +60,11 @@ def _why_not(marker, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if {"run_python", "run_script", "command"} & {*item.fixturenames}:
+            item.add_marker("script")
         for marker in item.iter_markers():
             if reason := _why_not(marker.name, config):
                 item.add_marker(pytest.mark.skip(reason=reason))

@@ -74,6 +74,7 @@ def test_tagged_and_untagged_bytes_agree_with_the_driver(saver, new_tag):
     start, untagged = used_bytes("cuda"), saver.stats().untagged_bytes
     inside = allocate(saver, tag, "cuda", 2 * unit, keep="none")
     outside = torch.empty(unit, dtype=torch.uint8, device="cuda")
+    settle()
     for on_device, verb in (inside.nbytes, saver.pause), (0, saver.resume):
         stats = saver.stats()
         assert (stats[tag].size_bytes, stats[tag].device_bytes) == (inside.nbytes, on_device)

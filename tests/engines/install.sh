@@ -5,7 +5,7 @@
 #   PYTHONPATH=FOLDER/sglang PYTHON -m tests.fake_cuda PYTHON -m pytest -m sglang
 #   PYTHONPATH=FOLDER/vllm   PYTHON -m tests.fake_cuda PYTHON -m pytest -m vllm
 #
-# PYTHON is a Python 3.12 with pip, torch and transformers, and stays as it is. Each engine gets a
+# PYTHON is a Python with pip, torch and transformers, and stays as it is. Each engine gets a
 # folder of its own, because their pins conflict. It holds what importing the engine takes, without
 # the kernel packages and the torch that the engine pins, so it cannot serve a model.
 set -euo pipefail

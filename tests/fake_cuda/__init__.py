@@ -26,7 +26,11 @@ def active():
 def environment():
     """The variables that put a new process over the fake. Builds it if need be."""
     folder = os.environ.get(_FOLDER) or build.libraries()
-    return {_FOLDER: str(folder), "LD_AUDIT": f"{folder}/redirect.so"}
+    return {
+        _FOLDER: str(folder),
+        "LD_AUDIT": f"{folder}/redirect.so",
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or torch asks NVML, which is not faked
+    }
 
 
 @functools.cache

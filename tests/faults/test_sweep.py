@@ -134,7 +134,7 @@ def test_each_driver_call(scene, fake, verb):
             counts = scene.sweep(verb, injector, step=13 if function in CONTEXT_CALLS else 1)
             assert counts[0] > 0, function
             raised += counts[1]
-    assert raised > 0
+    assert raised > 0 or verb == "allocate"  # which newer releases of torch try a second time
 
 
 @pytest.mark.parametrize("verb", ["pause", "resume", "prepare", "read"])

@@ -33,12 +33,13 @@ class SamplingEngine(SGLang):
 def test_the_reward_rises_and_the_engine_follows(run_python, tmp_path):
     run_python(
         f"""
-        import sys, pytest, transformers
+        import pytest, torch, transformers
         from examples import colocated_rl as example
         from tests.rlhf import conftest, doubles, test_example
 
         conftest.keep_buckets_on_the_cpu(pytest.MonkeyPatch())
         example.SAMPLES, example.NEW_TOKENS = 16, 4
+        torch.set_num_threads(1)
         path = example.write_random_model({str(tmp_path)!r})
         engine = test_example.SamplingEngine(path)
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
