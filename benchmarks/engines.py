@@ -57,7 +57,7 @@ def _options() -> argparse.Namespace:
         )
     parser.add_argument("--size", choices=SHAPES, default="8b")
     parser.add_argument("--repeats", type=int, default=3, help="samples of each later move")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     options = parser.parse_args()
     if not (options.sglang_python or options.vllm_python):
         parser.error("give --sglang-python, --vllm-python or both")

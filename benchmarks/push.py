@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SHAPES, default="8b")
     parser.add_argument("--bucket-size", nargs="+", default=["512MiB"], metavar="SIZE")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of pushes for each way")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="FOLDER")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be 1 or more")

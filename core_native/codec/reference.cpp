@@ -16,6 +16,33 @@ using u16 = std::uint16_t;
 constexpr u32 kLaneValues = 8;  // in one row
 constexpr u32 kRowValues = kLanes * kLaneValues;
 
+// A lane's part of a row, which the processor handles at once.
+using Values = u16 __attribute__((vector_size(kLaneValues * 2)));
+using Bytes = u8 __attribute__((vector_size(kLaneValues)));
+
+template <typename Vector>
+Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+u32 lowest_bit_of_each_byte(u64 bytes) {
+  return static_cast<u32>((bytes & 0x0101010101010101) * 0x0102040810204080 >> 56);
+}
+
+template <typename Visit>
+void for_each_escape(const u32 (&planes)[3], const Visit& visit) {
+  for (u32 left = planes[0] & planes[1] & planes[2]; left != 0; left &= left - 1) {
+    visit(static_cast<u32>(__builtin_ctz(left)));
+  }
+}
+
 u32 exponent(u16 value) { return value >> 7 & 0xFF; }
 
 size_t value_index(u32 tile, u32 lane, u32 i) {
@@ -106,22 +133,25 @@ void pack(const Job& job) {
   const auto* values = reinterpret_cast<const u16*>(job.plain);
   auto* packed = reinterpret_cast<u8*>(job.packed);
   auto* codes = reinterpret_cast<u32*>(packed + kCodesAt);
+  const auto base = static_cast<u16>(job.base);
   u32 next = kEscapesAt;
   for (u32 tile = 0; tile < kTiles; ++tile) {
     for (u32 lane = 0; lane < kLanes; ++lane) {
       u32 planes[3] = {};
-      for (u32 i = 0; i < 32; ++i) {
-        const u16 value = values[value_index(tile, lane, i)];
-        packed[mantissa_index(tile, lane, i)] =
-            static_cast<u8>((value >> 8 & 0x80) | (value & 0x7F));
-        u32 code = exponent(value) - job.base;
-        if (code >= kEscape) {
-          code = kEscape;
-          if (next < job.packed_bytes) packed[next++] = static_cast<u8>(exponent(value));
-        }
-        for (u32 p = 0; p < 3; ++p) planes[p] |= (code >> p & 1) << i;
+      for (u32 i = 0; i < 32; i += kLaneValues) {
+        const auto row = load<Values>(values + value_index(tile, lane, i));
+        const Values rests = (row >> 8 & 0x80) | (row & 0x7F);
+        store(packed + mantissa_index(tile, lane, i), __builtin_convertvector(rests, Bytes));
+        const Values offsets = (row >> 7 & 0xFF) - base;
+        const Values clamped = offsets | Values(offsets >= u16{kEscape});
+        const auto row_codes = u64(__builtin_convertvector(clamped, Bytes));
+        for (u32 p = 0; p < 3; ++p) planes[p] |= lowest_bit_of_each_byte(row_codes >> p) << i;
       }
       for (u32 p = 0; p < 3; ++p) codes[code_index(tile, lane, p)] = planes[p];
+      for_each_escape(planes, [&](u32 i) {
+        const u32 power = exponent(values[value_index(tile, lane, i)]);
+        if (next < job.packed_bytes) packed[next++] = static_cast<u8>(power);
+      });
     }
   }
   std::memset(packed + next, 0, job.packed_bytes - next);
@@ -131,20 +161,28 @@ void unpack(const Job& job) {
   auto* values = reinterpret_cast<u16*>(job.plain);
   const auto* packed = reinterpret_cast<const u8*>(job.packed);
   const auto* codes = reinterpret_cast<const u32*>(packed + kCodesAt);
+  const auto base = static_cast<u16>(job.base);
+  constexpr Values kBits = {1, 2, 4, 8, 16, 32, 64, 128};
   u32 next = kEscapesAt;
   for (u32 tile = 0; tile < kTiles; ++tile) {
     for (u32 lane = 0; lane < kLanes; ++lane) {
       u32 planes[3];
       for (u32 p = 0; p < 3; ++p) planes[p] = codes[code_index(tile, lane, p)];
-      for (u32 i = 0; i < 32; ++i) {
-        const u32 code =
-            (planes[0] >> i & 1) | (planes[1] >> i & 1) << 1 | (planes[2] >> i & 1) << 2;
-        u32 power = job.base + code;
-        if (code == kEscape) power = next < job.packed_bytes ? packed[next++] : 0;
-        const u32 rest = packed[mantissa_index(tile, lane, i)];
-        values[value_index(tile, lane, i)] =
-            static_cast<u16>((rest & 0x80) << 8 | power << 7 | (rest & 0x7F));
+      for (u32 i = 0; i < 32; i += kLaneValues) {
+        Values powers = Values{} + base;
+        for (u32 p = 0; p < 3; ++p) {
+          powers += Values((kBits & u16(planes[p] >> i)) == kBits) & u16(1 << p);
+        }
+        const auto stored = load<Bytes>(packed + mantissa_index(tile, lane, i));
+        const auto rests = __builtin_convertvector(stored, Values);
+        store(values + value_index(tile, lane, i),
+              (rests & 0x80) << 8 | (powers & 0xFF) << 7 | (rests & 0x7F));
       }
+      for_each_escape(planes, [&](u32 i) {
+        const u32 power = next < job.packed_bytes ? packed[next++] : 0;
+        u16& value = values[value_index(tile, lane, i)];
+        value = static_cast<u16>((value & 0x807Fu) | power << 7);
+      });
     }
   }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,9 @@ class HuggingFaceModel:
         self.module: torch.nn.Module = self._model.eval()
         self.prompt = self._encode(_QUESTION)
         self.stop_token: int | None = self._tokenizer.eos_token_id
+        # Transformers has renamed this argument, and the output's field with it.
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
         self._sample = self._sample_cache()
         self._cache: Any = None
 
@@ -54,7 +58,7 @@ class HuggingFaceModel:
     def _sample_cache(self) -> list[Any]:
         """Let the model fill a cache of its own choice, which shows each layer's shapes."""
         output = self._model(input_ids=torch.tensor([self.prompt[:1]]), use_cache=True)
-        layers = getattr(getattr(output, "past_key_values", None), "layers", [])
+        layers = getattr(getattr(output, self._cache_name, None), "layers", [])
         if not layers or any(getattr(layer, "keys", None) is None for layer in layers):
             raise ValueError(f"the demo needs a KV cache in every layer, which {self.name!r} lacks")
         return list(layers)
@@ -80,8 +84,8 @@ class HuggingFaceModel:
             input_ids=token.view(1, 1),
             position_ids=position.view(1, 1),
             attention_mask=mask.view(1, 1, 1, CONTEXT),
-            past_key_values=self._cache,
             use_cache=True,
+            **{self._cache_name: self._cache},
         )
         scores: torch.Tensor = output.logits[0, -1]
         return scores
