@@ -22,6 +22,13 @@ from tms_integrations.rlhf import Completion, Rollout
 
 PROMPTS = ["In the year", "The recipe needs", "The score was", "She lives at"]
 SAMPLES, NEW_TOKENS = 32, 16
+RANDOM_SHAPE: dict[str, Any] = {
+    "hidden_size": 512,
+    "intermediate_size": 768,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
 def train(
@@ -102,8 +109,7 @@ def write_random_model(folder: str) -> str:
     characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(i): i for i in range(128)}, []))
     characters.decoder = tokenizers.decoders.Fuse()
     transformers.PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained(folder)
-    shape: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(vocab_size=128, num_attention_heads=4, **shape)
+    config = transformers.LlamaConfig(vocab_size=128, **RANDOM_SHAPE)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     return folder
@@ -126,7 +132,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=["sglang", "vllm"], required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--lr", type=float, help="default: 1e-4, or 1e-3 for the random model")
+    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -134,13 +140,16 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder) if args.model == "random" else args.model
-        lr = args.lr or (1e-3 if args.model == "random" else 1e-4)
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
         model = load_trainer(path, "cuda")
         engine = start_engine(args.engine, path, args.engine_args)
-        for step, (reward, gap) in enumerate(train(engine, model, tokenizer, args.steps, lr), 1):
-            line = f"step {step:2}  reward {reward:.3f}  logprob gap {gap:.4f}  GPU {gpu_mib()} MiB"
-            print(line, flush=True)
+        try:
+            steps = train(engine, model, tokenizer, args.steps, args.lr)
+            for step, (reward, gap) in enumerate(steps, 1):
+                figures = f"reward {reward:.3f}  logprob gap {gap:.4f}  GPU {gpu_mib()} MiB"
+                print(f"step {step:2}  {figures}", flush=True)
+        finally:
+            (engine if args.engine == "sglang" else engine.llm_engine.engine_core).shutdown()
 
 
 if __name__ == "__main__":

@@ -38,13 +38,13 @@ class CpuDevice final : public Device {
 
   bool pin(char*, size_t) override { return false; }
   void unpin(char*) override {}
+  Address reach(char* memory) override { return address_of(memory); }
 
   void warm() override {
     if (!buffers_) buffers_.emplace(kLanes * kChunk);
   }
   bool has_kernels() const override { return true; }
   char* buffer(size_t lane) override { return buffers_->data() + lane * kChunk; }
-  Address buffer_on_device(size_t lane) override { return address_of(buffer(lane)); }
 
   void copy_out(size_t, char* to, Address from, size_t size) override {
     std::memcpy(to, pointer(from), size);
@@ -67,8 +67,8 @@ class CpuDevice final : public Device {
     for (size_t i = 0; i < count; ++i) codec::unpack(batch.jobs[i]);
   }
   void wait(size_t) override {}
-  void mark(size_t) override {}
-  void follow(size_t) override {}
+  bool idle(size_t) override { return true; }
+  void chain(size_t, size_t) override {}
 
  private:
   static void protect(Address address, size_t size, int protection) {

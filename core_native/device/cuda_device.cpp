@@ -120,6 +120,11 @@ class CudaDevice final : public Device {
     return driver().MemHostRegister(memory, size, CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS;
   }
   void unpin(char* memory) override { TMSI_ON_DEVICE(MemHostUnregister, memory); }
+  Address reach(char* pinned) override {
+    CUdeviceptr address = 0;
+    TMSI_ON_DEVICE(MemHostGetDevicePointer, &address, pinned, 0);
+    return address;
+  }
 
   // A step that fails is tried again at the next call.
   void warm() override {
@@ -127,10 +132,10 @@ class CudaDevice final : public Device {
       TMSI_ON_DEVICE(StreamCreate, &streams_[stream_count_], CU_STREAM_NON_BLOCKING);
       ++stream_count_;
     }
-    if (!mark_) {
+    if (!event_) {
       CUevent made;
       TMSI_ON_DEVICE(EventCreate, &made, CU_EVENT_DISABLE_TIMING);
-      mark_ = made;
+      event_ = made;
     }
     if (!buffers_) buffers_.emplace(kLanes * kChunk);
     if (has_kernels_) return;
@@ -143,7 +148,6 @@ class CudaDevice final : public Device {
   }
   bool has_kernels() const override { return has_kernels_; }
   char* buffer(size_t lane) override { return buffers_->data() + lane * kChunk; }
-  Address buffer_on_device(size_t lane) override { return buffers_on_device_ + lane * kChunk; }
 
   void copy_out(size_t lane, char* to, Address from, size_t size) override {
     TMSI_ON_DEVICE(MemcpyDtoHAsync, to, from, size, streams_[lane]);
@@ -155,7 +159,7 @@ class CudaDevice final : public Device {
     TMSI_ON_DEVICE(MemsetD8Async, to, value, size, streams_[lane]);
   }
   void survey(size_t lane, size_t count) override {
-    const Address table = buffer_on_device(lane);
+    const Address table = reach(buffer(0)) + lane * kChunk;
     launch(survey_, lane, count, &table);
   }
   void pack(size_t lane, const codec::Batch& batch, size_t count) override {
@@ -165,8 +169,17 @@ class CudaDevice final : public Device {
     launch(unpack_, lane, count, &batch);
   }
   void wait(size_t lane) override { TMSI_ON_DEVICE(StreamSynchronize, streams_[lane]); }
-  void mark(size_t lane) override { TMSI_ON_DEVICE(EventRecord, mark_, streams_[lane]); }
-  void follow(size_t lane) override { TMSI_ON_DEVICE(StreamWaitEvent, streams_[lane], mark_, 0); }
+  bool idle(size_t lane) override {
+    const ContextScope scope(context_);
+    const CUresult result = driver().StreamQuery(streams_[lane]);
+    if (result != CUDA_ERROR_NOT_READY) check(result, "cuStreamQuery");
+    return result == CUDA_SUCCESS;
+  }
+  void chain(size_t first, size_t then) override {
+    const ContextScope scope(context_);
+    TMSI_CALL(EventRecord, event_, streams_[first]);
+    TMSI_CALL(StreamWaitEvent, streams_[then], event_, 0);
+  }
 
  private:
   void load_kernels() {
@@ -176,7 +189,6 @@ class CudaDevice final : public Device {
       TMSI_CALL(MemHostRegister, buffer(0), kLanes * kChunk, CU_MEMHOSTREGISTER_DEVICEMAP);
       buffers_pinned_ = true;
     }
-    TMSI_CALL(MemHostGetDevicePointer, &buffers_on_device_, buffer(0), 0);
     if (!module_) {
       const int major = device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
       const int minor = device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
@@ -207,10 +219,9 @@ class CudaDevice final : public Device {
 
   CUstream streams_[kLanes] = {};
   size_t stream_count_ = 0;
-  CUevent mark_ = nullptr;
+  CUevent event_ = nullptr;
   std::optional<HostPages> buffers_;
   bool buffers_pinned_ = false;
-  CUdeviceptr buffers_on_device_ = 0;
   CUmodule module_ = nullptr;
   CUfunction survey_ = nullptr;
   CUfunction pack_ = nullptr;

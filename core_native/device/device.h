@@ -44,6 +44,7 @@ class Device {
   // Host memory for direct copies. `pin` may decline.
   virtual bool pin(char* memory, size_t size) = 0;
   virtual void unpin(char* memory) = 0;
+  virtual Address reach(char* pinned) = 0;  // where kernels find the start of a pinned range
 
   // Lanes. Hold lanes_mutex, and call warm(), before anything below. Take it after any tag's mutex,
   // and for one device at a time.
@@ -51,7 +52,6 @@ class Device {
   virtual void warm() = 0;
   virtual bool has_kernels() const = 0;
   virtual char* buffer(size_t lane) = 0;
-  virtual Address buffer_on_device(size_t lane) = 0;
 
   // These queue their work, and wait() sees it done.
   virtual void copy_out(size_t lane, char* to, Address from, size_t size) = 0;
@@ -61,9 +61,9 @@ class Device {
   virtual void pack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void unpack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void wait(size_t lane) = 0;
-  // What a lane is given after follow() starts once the work before the last mark() is done.
-  virtual void mark(size_t lane) = 0;
-  virtual void follow(size_t lane) = 0;
+  virtual bool idle(size_t lane) = 0;
+  // What `then` is given from now on starts once `first` has done what it has now. Not for threads.
+  virtual void chain(size_t first, size_t then) = 0;
 
  protected:
   explicit Device(int number) : ordinal(number) {}

@@ -41,6 +41,7 @@ namespace tmsi {
   X(MemsetD8Async, 3020)                    \
   X(StreamCreate, 2000)                     \
   X(StreamSynchronize, 2000)                \
+  X(StreamQuery, 2000)                      \
   X(StreamWaitEvent, 3020)                  \
   X(EventCreate, 2000)                      \
   X(EventRecord, 2000)                      \

@@ -1,11 +1,23 @@
 #include "transfer/pipeline.h"
 
-#include <cstring>
+#include <thread>
 #include <utility>
 
-#include "support/parallel.h"
-
 namespace tmsi {
+namespace {
+
+// For the packed form of `chunks`, laid out from `start` as in the block's host slot.
+codec::Batch jobs(const Block& block, ChunkSet chunks, Address start) {
+  codec::Batch batch{};
+  size_t count = 0;
+  for (size_t i = 0; i < kBlockChunks; ++i) {
+    const Chunk& chunk = block.chunks[i];
+    if (chunks[i]) batch.jobs[count++] = chunk.job(block.chunk_address(i), start + chunk.offset);
+  }
+  return batch;
+}
+
+}  // namespace
 
 Pipeline::Pipeline(const Lanes& lanes, Direction direction, size_t needed_bytes, Meter meter)
     : lanes_(lanes), device_(lanes.device), direction_(direction), meter_(meter) {
@@ -45,35 +57,56 @@ void Pipeline::fill(const Block& block, ChunkSet chunks, unsigned char value) {
     size_t end = first;
     while (end < kBlockChunks && chunks[end]) ++end;
     if (end > first) {
-      device_.fill(kBulkLanes, block.chunk_address(first), value, (end - first) * kChunk);
+      device_.fill(kFillLane, block.chunk_address(first), value, (end - first) * kChunk);
     }
     first = end;
   }
 }
 
+// The driver wipes memory that any process has freed, with the engine that also copies in. That
+// holds our copies up for tens of milliseconds, just when memory changes hands. So until the first
+// one has arrived, kernels unpack straight from the host, which is a little slower than a copy.
+std::optional<size_t> Pipeline::bypass_lane() {
+  if (first_copy_ != FirstCopy::kQueued) return std::nullopt;
+  while (!device_.idle(kStagingLane)) {
+    for (const size_t lane : kBypassLanes) {
+      if (device_.idle(lane)) return lane;
+    }
+    std::this_thread::yield();
+  }
+  first_copy_ = FirstCopy::kArrived;
+  return std::nullopt;
+}
+
 // A lane owns a block of the staging, so the order of its queue keeps that from being reused early.
 void Pipeline::move_bulk(Block& block, ChunkSet chunks) {
+  ChunkSet packed;
+  for (size_t i = 0; i < kBlockChunks; ++i) packed[i] = chunks[i] && block.chunks[i].packed();
+  const std::optional<size_t> bypass = packed.any() ? bypass_lane() : std::nullopt;
+  if (bypass) {
+    const Address on_host = device_.reach(block.host->data());
+    device_.unpack(*bypass, jobs(block, packed, on_host), packed.count());
+    meter_.advance(packed.count() * kChunk);
+    chunks &= ~std::exchange(packed, {});
+    if (chunks.none()) return;
+  }
+
   const size_t lane = turn_++ % kBulkLanes;
   if (meter_.watched()) {
     device_.wait(lane);
     meter_.advance(std::exchange(in_flight_[lane], chunks.count() * kChunk));
   }
-  const Address staging = staging_ ? staging_->range.address + lane * kBlock : 0;
-  codec::Batch batch{};
-  size_t jobs = 0;
-  for (size_t i = 0; i < kBlockChunks; ++i) {
-    const Chunk& chunk = block.chunks[i];
-    if (chunks[i] && chunk.packed()) {
-      batch.jobs[jobs++] = chunk.job(block.chunk_address(i), staging + chunk.offset);
-    }
+  if (packed.none()) return copy(lane, block, chunks, 0);
+  const Address staging = staging_->range.address + lane * kBlock;
+  if (direction_ == Direction::kSave) {
+    device_.pack(lane, jobs(block, packed, staging), packed.count());
+    return copy(lane, block, chunks, staging);
   }
-  if (jobs > 0 && direction_ == Direction::kSave) device_.pack(lane, batch, jobs);
-  if (jobs == 0 || direction_ == Direction::kSave) return copy(lane, block, chunks, staging);
-  // One copy at a time. Lanes that shared the link would end together, and unpack while it idles.
-  device_.follow(lane);
-  copy(lane, block, chunks, staging);
-  device_.mark(lane);
-  device_.unpack(lane, batch, jobs);
+  device_.chain(lane, kStagingLane);
+  copy(kStagingLane, block, chunks, staging);
+  device_.chain(kStagingLane, lane);
+  device_.unpack(lane, jobs(block, packed, staging), packed.count());
+  if (first_copy_ == FirstCopy::kNotQueued) first_copy_ = FirstCopy::kQueued;
 }
 
 // One copy for each run of chunks that is unbroken on both sides.
@@ -104,30 +137,8 @@ void Pipeline::copy(size_t lane, const Block& block, ChunkSet chunks, Address st
   flush();
 }
 
-void Pipeline::move_by_ring(const RingItem& item, size_t lane) {
-  Block& block = *item.block;
-  const Chunk& chunk = block.chunks[item.chunk];
-  const Address address = block.chunk_address(item.chunk);
-  char* buffer = device_.buffer(lane);
-  char* on_host = chunk.place == Place::kHost ? block.host->data() + chunk.offset : nullptr;
-  const codec::Batch batch = {{chunk.job(address, device_.buffer_on_device(lane))}};
-  if (direction_ == Direction::kSave) {
-    chunk.packed() ? device_.pack(lane, batch, 1) : device_.copy_out(lane, buffer, address, kChunk);
-    device_.wait(lane);
-    on_host ? void(std::memcpy(on_host, buffer, chunk.bytes))
-            : block.disk->write(item.chunk, buffer);
-  } else {
-    on_host ? void(std::memcpy(buffer, on_host, chunk.bytes))
-            : block.disk->read(item.chunk, buffer);
-    chunk.packed() ? device_.unpack(lane, batch, 1)
-                   : device_.copy_in(lane, address, buffer, kChunk);
-    device_.wait(lane);
-  }
-  meter_.advance(kChunk);
-}
-
 void Pipeline::finish() {
-  parallel_for(ring_.size(), kLanes, [&](size_t i, size_t lane) { move_by_ring(ring_[i], lane); });
+  move_by_ring(lanes_, direction_, ring_, meter_);
   lanes_.wait();
   for (size_t& bytes : in_flight_) meter_.advance(std::exchange(bytes, 0));
 }

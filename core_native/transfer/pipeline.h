@@ -1,9 +1,8 @@
 // Moves chunks between a device and their backups, in one direction.
 //
 // Pinned host slots take the bulk route: a block at a time, plain chunks by direct copy and packed
-// ones through staging memory on the device, on three lanes so that a kernel overlaps the copies.
-// All else (disk, unpinned slots, a GPU too full for staging) takes the ring route: a chunk at a
-// time through a lane's pinned buffer, with a thread for each lane, and no device memory at all.
+// ones through staging memory on the device, so that kernels overlap the copies. All else takes the
+// ring.
 #pragma once
 
 #include <array>
@@ -15,13 +14,11 @@
 #include "device/memory.h"
 #include "store/backup.h"
 #include "support/meter.h"
-#include "transfer/lanes.h"
+#include "transfer/ring.h"
 
 namespace tmsi {
 
 using ChunkSet = std::bitset<kBlockChunks>;
-
-enum class Direction { kSave, kRestore };
 
 class Pipeline {
  public:
@@ -37,6 +34,10 @@ class Pipeline {
 
  private:
   static constexpr size_t kBulkLanes = 3;
+  static constexpr size_t kFillLane = kBulkLanes;
+  static constexpr size_t kStagingLane = kFillLane + 1;  // copies in, back to back
+  static constexpr std::array<size_t, 2> kBypassLanes = {kStagingLane + 1, kStagingLane + 2};
+  static_assert(kBypassLanes.back() < kLanes);
 
   struct Staging {
     explicit Staging(Device& device)
@@ -44,15 +45,11 @@ class Pipeline {
     Reservation range;
     Mapping memory;
   };
-  struct RingItem {
-    Block* block;
-    size_t chunk;
-  };
 
   bool has_staging();
   void move_bulk(Block& block, ChunkSet chunks);
   void copy(size_t lane, const Block& block, ChunkSet chunks, Address staging);
-  void move_by_ring(const RingItem& item, size_t lane);
+  std::optional<size_t> bypass_lane();
 
   const Lanes& lanes_;
   Device& device_;
@@ -63,6 +60,7 @@ class Pipeline {
   std::mutex mutex_;  // for all below
   std::optional<Staging> staging_;
   size_t turn_ = 0;
+  enum class FirstCopy { kNotQueued, kQueued, kArrived } first_copy_ = FirstCopy::kNotQueued;
   std::array<size_t, kBulkLanes> in_flight_{};
   std::vector<RingItem> ring_;
 };

@@ -203,3 +203,23 @@ def test_kernels_are_loaded_before_the_first_pause(run_python):
             saver.pause("a")
         assert "cuLaunchKernel" in calls and "cuModuleLoadData" not in calls
     """)
+
+
+@pytest.mark.cuda
+def test_many_blocks_of_packed_plain_and_zero_chunks_come_back(saver, tag, keep):
+    """Enough for a resume to bypass the staging and then reuse it, and for the disk's deep ring."""
+    kinds = [weights(CHUNK), weights(CHUNK, seed=1), noise(CHUNK), zeros(CHUNK), weights(CHUNK, 2)]
+    data = torch.cat([kinds[index % 5].roll(16 * index) for index in range(9 * 32)])
+    tensor = place(saver, tag, "cuda", data, keep)
+    assert cycle(saver, tag, tensor, data).last_move_bytes < 0.65 * data.nbytes
+
+
+@pytest.mark.fake
+def test_kernels_read_the_host_while_a_resumes_first_copy_is_held_up(saver, tag, fake):
+    data = weights(CHUNK).repeat(3 * 32)
+    tensor = place(saver, tag, "cuda", data)
+    saver.pause(tag)
+    with fake.recording() as calls:
+        saver.resume(tag)
+    assert calls.count("cuLaunchKernel") == 3 > calls.count("cuMemcpyHtoDAsync")
+    assert holds(tensor, data)

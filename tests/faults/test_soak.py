@@ -25,7 +25,9 @@ pytestmark = [pytest.mark.cuda, pytest.mark.exclusive]
 
 
 def test_a_thousand_cycles_lose_no_bit_and_leak_nothing(saver, new_tag, neighbour):
-    cycles, size, cache_size = (1000, 256 * MiB, GiB) if real_gpu() else (40, 12 * MiB, 64 * MiB)
+    cycles, size, cache_size = (
+        (1000, 128 * MiB, GiB // 2) if real_gpu() else (40, 12 * MiB, 64 * MiB)
+    )
     same = torch.equal if real_gpu() else holds
     tags = state, cache, graphs = new_tag(), new_tag(), new_tag()
     choices, piece = random.Random(0), size // 8

@@ -27,6 +27,8 @@ LAYOUTS = {
         ("cuda:1", "host", SMALL),
         ("cuda:1", "disk", MIXED),
     ],
+    # Large enough to bypass the staging, and to deepen the disk's ring.
+    "long": [("cuda:0", "host", MIXED.repeat(7)), ("cuda:0", "disk", noise(36 * CHUNK))],
 }
 
 
@@ -135,6 +137,16 @@ def test_each_driver_call(scene, fake, verb):
             assert counts[0] > 0, function
             raised += counts[1]
     assert raised > 0 or verb == "allocate"  # which newer releases of torch try a second time
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("scene", ["long"], indirect=True)
+@pytest.mark.parametrize(
+    "function", ["cuStreamQuery", "cuMemHostGetDevicePointer", "cuMemHostRegister"]
+)
+def test_each_driver_call_that_only_a_long_resume_makes(scene, function):
+    injector = functools.partial(injectors.driver_call, function, fake_cuda.UNKNOWN_ERROR)
+    assert scene.sweep("resume", injector)[0] > 0
 
 
 @pytest.mark.parametrize("verb", ["pause", "resume", "prepare", "read"])

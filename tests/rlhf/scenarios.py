@@ -43,7 +43,11 @@ def start(setting, model, folder):
         os.environ.update(inline if setting == "vllm_inline" else INSECURE)
         import vllm
 
-        yield vllm.LLM(model, **launch.VLLM_ARGS | IPC)
+        llm = vllm.LLM(model, **launch.VLLM_ARGS | IPC)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
     else:
         if setting == "sglang_server":
             server = servers.SGLangServer(model, folder)

@@ -39,6 +39,7 @@ def test_the_reward_rises_and_the_engine_follows(run_python, tmp_path):
 
         conftest.keep_buckets_on_the_cpu(pytest.MonkeyPatch())
         example.SAMPLES, example.NEW_TOKENS = 16, 4
+        example.RANDOM_SHAPE.update(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
         torch.set_num_threads(1)
         path = example.write_random_model({str(tmp_path)!r})
         engine = test_example.SamplingEngine(path)

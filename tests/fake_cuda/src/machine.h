@@ -69,6 +69,7 @@ struct Stream {
   int priority = 0;
   std::deque<Work> queue;
   uint64_t done = 0;
+  uint64_t queries = 0;
   std::shared_ptr<Graph> capture;
 };
 

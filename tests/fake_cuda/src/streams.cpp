@@ -143,7 +143,13 @@ CUresult cuStreamSynchronize(CUstream handle) {
   return take_error(stream->device);
 }
 
-CUresult cuStreamQuery(CUstream handle) { return cuStreamSynchronize(handle); }
+// Queued work is done by the fourth time of asking.
+CUresult cuStreamQuery(CUstream handle) {
+  Locked locked;
+  const auto stream = find(handle);
+  if (stream && !stream->queue.empty() && ++stream->queries % 4) return CUDA_ERROR_NOT_READY;
+  return cuStreamSynchronize(handle);
+}
 
 CUresult cuEventCreate(CUevent* handle, unsigned flags) {
   Locked locked;
