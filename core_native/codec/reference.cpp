@@ -171,7 +171,9 @@ void unpack(const Job& job) {
       for (u32 i = 0; i < 32; i += kLaneValues) {
         Values powers = Values{} + base;
         for (u32 p = 0; p < 3; ++p) {
-          powers += Values((kBits & u16(planes[p] >> i)) == kBits) & u16(1 << p);
+          const auto plane = static_cast<u16>(planes[p] >> i);
+          const auto weight = static_cast<u16>(1u << p);
+          powers += Values((kBits & plane) == kBits) & weight;
         }
         const auto stored = load<Bytes>(packed + mantissa_index(tile, lane, i));
         const auto rests = __builtin_convertvector(stored, Values);

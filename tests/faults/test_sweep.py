@@ -28,7 +28,7 @@ LAYOUTS = {
         ("cuda:1", "disk", MIXED),
     ],
     # Large enough to bypass the staging, and to deepen the disk's ring.
-    "long": [("cuda:0", "host", MIXED.repeat(7)), ("cuda:0", "disk", noise(36 * CHUNK))],
+    "long": [("cuda:0", "host", MIXED.repeat(8)), ("cuda:0", "disk", noise(36 * CHUNK))],
 }
 
 

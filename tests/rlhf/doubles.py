@@ -4,6 +4,7 @@ test_real_sglang.py and test_real_vllm.py check the same calls against the engin
 """
 
 import base64
+import io
 import json
 import pickle
 import threading
@@ -16,6 +17,15 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 ALL = {"weights", "kv_cache", "cuda_graph"}
+
+
+class _Unpickler(pickle.Unpickler):
+    """SGLang puts its own number for the GPU in place of the UUID."""
+
+    def find_class(self, module, name):
+        if name == "rebuild_cuda_tensor":
+            return lambda *args: rebuild_cuda_tensor(*args[:6], 0, *args[7:])
+        return super().find_class(module, name)
 
 
 class Refusal(Exception):
@@ -157,7 +167,7 @@ class SGLang(Engine):
     def update_weights_from_tensor(self, serialized_named_tensors, load_format, flush_cache):
         assert len(serialized_named_tensors) == self.ranks
         for payload in serialized_named_tensors:
-            bucket = pickle.loads(base64.b64decode(payload))
+            bucket = _Unpickler(io.BytesIO(base64.b64decode(payload))).load()
             flat = bucket["flattened_tensor"]
             self.load_bucket(
                 [

@@ -36,7 +36,10 @@ class Buffer:
         handles = [Handle(*export._share_cuda_()[1:6]) for _ in range(count)]
         # A process cannot open its own handle. An engine that runs in ours looks here first.
         key = (handles[0].memory, handles[0].offset)
-        reductions.shared_cache[key] = reductions.StorageWeakRef(export)
+        # Newer releases of torch put the reader's device before the key.
+        readers = range(max(1, torch.cuda.device_count()))
+        for each in (key, *((device, *key) for device in readers)):
+            reductions.shared_cache[each] = reductions.StorageWeakRef(export)
         return handles
 
     def recall(self) -> None:

@@ -33,6 +33,7 @@ void run_until(Stream& stream, uint64_t position) {
     stream.queue.pop_front();
     run(stream.device, work);
     ++stream.done;
+    stream.queries = 0;
   }
 }
 
