@@ -1,5 +1,6 @@
 """Runs a long native call while its progress is shown."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -18,11 +19,18 @@ _BAR_WIDTH = 24
 
 
 def in_background(work: Callable[[], None], name: str) -> "Future[None]":
-    """The thread is no daemon, so the process does not exit under a move."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
+    _start(future, work, name)
+    return future
+
+
+def _start(future: "Future[None]", work: Callable[[], None], name: str) -> None:
+    """The thread is no daemon, so the process does not exit under a move."""
 
     def main() -> None:
+        if not (future.running() or future.set_running_or_notify_cancel()):
+            return
         try:
             work()
         except BaseException as error:
@@ -31,7 +39,6 @@ def in_background(work: Callable[[], None], name: str) -> "Future[None]":
             future.set_result(None)
 
     threading.Thread(target=main, name=f"tms-{name}").start()
-    return future
 
 
 class _Bar:
@@ -72,22 +79,29 @@ def run(label: str, work: Callable[[Meter | None], None], progress: Progress | N
         return
 
     meter = Meter()
-    future = in_background(lambda: work(meter), "move")
-    interruption: BaseException | None = None
+    future: Future[None] = Future()
+    try:
+        _start(future, lambda: work(meter), "move")
+        _watch(future, meter, report)
+    finally:
+        # After Ctrl-C, which can come while the thread starts: the move never begins, or it ends.
+        while not future.done():
+            with contextlib.suppress(BaseException):
+                if not future.cancel():
+                    future.exception()
+        if bar is not None:
+            bar.close()
+    future.result()
+
+
+def _watch(future: "Future[None]", meter: Meter, report: Progress) -> None:
     finished = False
     while not finished:
+        finished = bool(wait([future], _POLL_SECONDS).done)
+        done, total = meter.done, meter.total  # in this order, done never passes total
         try:
-            finished = bool(wait([future], _POLL_SECONDS).done)
-            done, total = meter.done, meter.total  # in this order, done never passes total
-            if report is not None and (total or finished):
+            if total or finished:
                 report(done, total)
         except Exception:
             logger.warning("the progress callback failed, and is called no more", exc_info=True)
-            report = None
-        except BaseException as error:
-            interruption = error
-    if bar is not None:
-        bar.close()
-    if interruption is not None:
-        raise interruption
-    future.result()
+            return

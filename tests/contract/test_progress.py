@@ -53,6 +53,29 @@ def test_progress_is_reported_during_the_move_and_may_read_the_stats(saver, tag,
     assert {row[1:] for row in seen} == {(threading.current_thread(), tensor.nbytes)}
 
 
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_ctrl_c_while_the_moves_thread_starts_leaves_a_whole_state(saver, tag, monkeypatch, delay):
+    data, start = noise(SIZE), threading.Thread.start
+    tensor = place(saver, tag, "cpu", data, keep="disk")
+    threads = []
+
+    def interrupted(thread):
+        threads.append(thread)
+        start(thread)
+        time.sleep(delay)
+        raise KeyboardInterrupt
+
+    with slow_disk(0.4), monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            saver.pause(tag, progress=lambda done, total: None)
+        state = saver.stats()[tag].state
+        threads[0].join()
+    assert saver.stats()[tag].state == state and is_mapped(tensor) == (state == "active")
+    saver.resume(tag)
+    assert holds(tensor, data)
+
+
 def test_a_callback_that_raises_is_logged_and_the_move_ends(saver, tag, device, caplog):
     data = noise(SIZE)
     tensor = place(saver, tag, device, data, keep="disk")
