@@ -109,6 +109,7 @@ def trained(saver: Saver, options: Options, figures: Figures) -> None:
     saver.pause("trained")
     stats = saver.api.stats()["trained"]
     figures["data bytes"].append(sum(tensor.nbytes for tensor in tensors))
+    figures["allocated bytes"].append(stats.size_bytes)
     figures["packed bytes"].append(stats.last_move_bytes)
     figures["host bytes"].append(stats.host_bytes)
     saver.resume("trained")

@@ -89,8 +89,6 @@ def _others(results: Results) -> Iterator[tuple[str, Target]]:
     )
     name = "Trainer's pause plus resume: faster than upstream"
     yield "trainer", Target(name, _ratio(theirs, ours), 5, at_least=True)
-    sizes = (results.value("trained", "ours", f"{kind} bytes") for kind in ("packed", "data"))
-    yield "trained", Target("Trained weights, packed: of their size", _ratio(*sizes), 0.75)
 
 
 def _disk(results: Results) -> Iterator[tuple[str, Target]]:

@@ -63,9 +63,8 @@ void Pipeline::fill(const Block& block, ChunkSet chunks, unsigned char value) {
   }
 }
 
-// The driver wipes memory that any process has freed, with the engine that also copies in. That
-// holds our copies up for tens of milliseconds, just when memory changes hands. So until the first
-// one has arrived, kernels unpack straight from the host, which is a little slower than a copy.
+// Copies in can be held up just after GPU memory has been freed. Until the first one has arrived,
+// kernels unpack straight from the host, which is slower than a copy but needs no copy engine.
 std::optional<size_t> Pipeline::bypass_lane() {
   if (first_copy_ != FirstCopy::kQueued) return std::nullopt;
   while (!device_.idle(kStagingLane)) {
