@@ -118,8 +118,8 @@ def test_a_suite_runs_in_its_process_and_a_failure_is_reported(tmp_path):
     weights = {"weight": torch.randn(2**23, generator=torch.manual_seed(0)).bfloat16()}
     safetensors.save_file(weights, tmp_path / "model.safetensors")
     run(command)
-    (target,) = json.loads((tmp_path / "results.json").read_text())["targets"]
-    assert 0.66 < target["value"] < 0.75
+    figures = json.loads((tmp_path / "results.json").read_text())["figures"]["trained"]["ours"]
+    assert 0.66 < figures["packed bytes"][0] / figures["data bytes"][0] < 0.75
 
 
 @pytest.mark.parametrize(
