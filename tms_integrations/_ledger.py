@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from tms_integrations import _native
 from tms_integrations._units import format_bytes
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
+
+_RECHECK_SECONDS = 0.5  # Ctrl-C can cut a notification off
 
 
 @dataclasses.dataclass
@@ -26,10 +28,12 @@ class Ledger:
         # Tag -> where it was paused. Guards read it without a lock, so it is never replaced.
         self.paused: dict[str, str] = {}
         self.history: defaultdict[str, History] = defaultdict(History)
-        self._changed = threading.Condition()
+        # Taken by itself, since Ctrl-C can land in a Condition's __exit__ and leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._open: Counter[str] = Counter()
         self._captures = 0
-        self._claimed: set[str] = set()
+        self._claims: list[set[str]] = []  # emptied when they end
 
     def refuse_paused(self, tag: str, action: str) -> None:
         site = self.paused.get(tag)
@@ -43,33 +47,41 @@ class Ledger:
     @contextlib.contextmanager
     def opened(self, tag: str, *, capture: bool = False) -> Iterator[None]:
         """torch hands out cached blocks without asking us, so an open tag cannot be paused."""
-        with self._changed:
-            self._changed.wait_for(lambda: tag not in self._claimed)
+        with self._lock:
+            self._wait_until_unclaimed([tag])
             self.refuse_paused(tag, "capture a graph" if capture else "enter a region")
             self._open[tag] += 1
             self._captures += capture
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._open[tag] -= 1
                 self._captures -= capture
 
-    @contextlib.contextmanager
-    def claimed(self, tags: Collection[str]) -> Iterator[None]:
-        """One move at a time for each tag. The block may end in another thread."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._claimed.isdisjoint(tags))
-            self._claimed.update(tags)
+    def claim(self, tags: set[str]) -> None:
+        """One move at a time for each tag. The claim lasts until `tags` is emptied."""
+        with self._lock:
+            self._wait_until_unclaimed(tags)
+            self._claims = [*filter(None, self._claims), tags]
+
+    def run_claimed(self, tags: set[str], work: Callable[[], None], *, held: bool = False) -> None:
+        """No context manager: Ctrl-C can come between its steps, and leave the claim behind."""
         try:
-            yield
+            if not held:
+                self.claim(tags)
+            work()
         finally:
-            with self._changed:
-                self._claimed.difference_update(tags)
+            tags.clear()
+            with self._lock:
                 self._changed.notify_all()
 
+    def _wait_until_unclaimed(self, tags: Collection[str]) -> None:
+        while not all(claim.isdisjoint(tags) for claim in self._claims):
+            self._changed.wait(_RECHECK_SECONDS)
+
     def refuse_open(self, tags: Collection[str]) -> None:
-        with self._changed:
+        with self._lock:
             if self._captures:
                 raise MemorySaverError("a graph is being captured. Pause after the capture")
             if still_open := [tag for tag in tags if self._open[tag]]:

@@ -79,30 +79,40 @@ class Runtime:
     ) -> None:
         self.declare(*plan)
         _checks.hooks()
-        with self.ledger.claimed(plan):
-            wanted = {t: _checks.backup(keep) for t, keep in plan.items() if t not in self.paused}
-            if not wanted:
-                return
-            with self._moving("pause", list(wanted)):
-                self.ledger.refuse_open(wanted)
-                _checks.not_capturing("pause")
-                if "default" in wanted:
-                    _checks.whole_process()
-                self.trim(*wanted)
-                self.paused.update(dict.fromkeys(wanted, _sites.caller()))
-                _moves.run(
-                    f"pause {_names(list(wanted))}",
-                    lambda meter: _native.pause(wanted, discard, meter),
-                    progress,
-                )
+        self.ledger.run_claimed(set(plan), lambda: self._pause(plan, discard, progress))
+
+    def _pause(
+        self,
+        plan: Mapping[str, str | None],
+        discard: Sequence[tuple[int, int]],
+        progress: Progress | None,
+    ) -> None:
+        for tag in plan:
+            if tag in self.paused and not _native.tag_bytes(tag).paused:
+                del self.paused[tag]  # Ctrl-C cut the last move's booking short
+        wanted = {t: _checks.backup(keep) for t, keep in plan.items() if t not in self.paused}
+        if not wanted:
+            return
+        with self._moving("pause", list(wanted)):
+            self.ledger.refuse_open(wanted)
+            _checks.not_capturing("pause")
+            if "default" in wanted:
+                _checks.whole_process()
+            self.trim(*wanted)
+            self.paused.update(dict.fromkeys(wanted, _sites.caller()))
+            _moves.run(
+                f"pause {_names(list(wanted))}",
+                lambda meter: _native.pause(wanted, discard, meter),
+                progress,
+            )
 
     def resume(
         self, tags: Sequence[str], *, timeout: float = 0.0, progress: Progress | None = None
     ) -> None:
         self.declare(*tags)
         _checks.not_capturing("resume")
-        with self.ledger.claimed(tags):
-            self._resume(tags, _checks.timeout(timeout), progress)
+        timeout = _checks.timeout(timeout)
+        self.ledger.run_claimed(set(tags), lambda: self._resume(tags, timeout, progress))
 
     def resume_async(self, tags: Sequence[str], *, timeout: float = 0.0) -> "Future[None]":
         timeout = _checks.timeout(timeout)
@@ -136,18 +146,14 @@ class Runtime:
     ) -> "Future[None]":
         """The tags are claimed before this returns, so later calls on them keep their order."""
         self.declare(*tags)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.ledger.claimed(tags))
-            claim = stack.pop_all()
-
-        def main() -> None:
-            with claim:
-                work()
-
+        claim = set(tags)
+        self.ledger.claim(claim)
         try:
-            return _moves.in_background(main, name)
+            return _moves.in_background(
+                lambda: self.ledger.run_claimed(claim, work, held=True), name
+            )
         except RuntimeError:  # no thread could be started
-            claim.close()
+            claim.clear()
             raise
 
     def _resume(

@@ -126,9 +126,11 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_state(run):
     for turn in range(60):
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds * random.random() ** 3 + 1e-5)
-            while True:
+            while signal.getitimer(signal.ITIMER_REAL)[0]:  # a finalizer may swallow it
                 saver.pause("a")
                 saver.resume("a")
+            time.sleep(0.01)
+            paused = False
         except KeyboardInterrupt:
             paused = saver.stats()["a"].state == "paused"
         assert [is_mapped(tensor) for tensor in tensors] == [not paused] * 2
@@ -139,6 +141,33 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_state(run):
         allocate(saver, "a", device, 1)
         assert all(holds(tensor, data) for tensor in tensors)
     """)
+
+
+def test_ctrl_c_between_any_two_steps_leaves_no_tag_stuck(run_python):
+    run_python(
+        """
+        import faulthandler, random, signal, time, torch
+        from tms_integrations import torch_memory_saver as saver
+
+        with saver.region("a", device="cpu"):
+            tensor = torch.empty(100)
+        faulthandler.dump_traceback_later(60, exit=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for turn in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-4))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    saver.pause("a")
+                    saver.resume("a")
+                time.sleep(0.01)
+            except KeyboardInterrupt:
+                if turn % 2:
+                    saver.resume("a")  # while the traceback keeps the interrupted frames alive
+            for verb, state in (saver.pause, "paused"), (saver.resume, "active"):
+                verb("a")
+                assert saver.stats()["a"].state == state
+        """
+    )
 
 
 def test_sigkill_in_mid_pause_leaves_no_file(run, folder):
