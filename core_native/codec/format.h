@@ -68,5 +68,12 @@ struct Batch {
   Job jobs[kBatchJobs];
 };
 
+// tmsi_copy(Copy): any number of blocks share out the rows.
+struct Copy {
+  u64 to;
+  u64 from;
+  u64 rows;
+};
+
 }  // namespace codec
 }  // namespace tmsi

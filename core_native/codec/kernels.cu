@@ -1,4 +1,4 @@
-// The hash and the codec on the GPU, compiled by NVRTC. Launch them with kLanes threads a block.
+// The hash, the codec and a plain copy, compiled by NVRTC. Launch them with kLanes threads a block.
 // They use no local memory, which a launch on a full GPU might fail to get.
 #include "format.h"
 
@@ -221,6 +221,23 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_unpack(const Batch bat
 #pragma unroll
     for (u32 row = 0; row < kTileRows; ++row) {
       chunk[(tile * kTileRows + row) * kLanes + lane] = get(words + row * 4);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kLanes) tmsi_copy(const Copy copy) {
+  uint4* to = reinterpret_cast<uint4*>(copy.to) + threadIdx.x;
+  const uint4* from = reinterpret_cast<const uint4*>(copy.from) + threadIdx.x;
+  for (u64 first = blockIdx.x * kTileRows; first < copy.rows; first += gridDim.x * kTileRows) {
+    // A tile is asked for before any of it is stored, so that the link's latencies overlap.
+    uint4 tile[kTileRows] = {};
+#pragma unroll
+    for (u32 i = 0; i < kTileRows; ++i) {
+      if (first + i < copy.rows) tile[i] = from[(first + i) * kLanes];
+    }
+#pragma unroll
+    for (u32 i = 0; i < kTileRows; ++i) {
+      if (first + i < copy.rows) to[(first + i) * kLanes] = tile[i];
     }
   }
 }

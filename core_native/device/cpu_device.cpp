@@ -52,6 +52,9 @@ class CpuDevice final : public Device {
   void copy_in(size_t, Address to, const char* from, size_t size) override {
     std::memcpy(pointer(to), from, size);
   }
+  void copy_by_kernel(size_t lane, Address to, Address from, size_t size) override {
+    copy_in(lane, to, pointer(from), size);
+  }
   void fill(size_t, Address to, unsigned char value, size_t size) override {
     std::memset(pointer(to), value, size);
   }
@@ -68,7 +71,6 @@ class CpuDevice final : public Device {
   }
   void wait(size_t) override {}
   bool idle(size_t) override { return true; }
-  void chain(size_t, size_t) override {}
 
  private:
   static void protect(Address address, size_t size, int protection) {

@@ -19,6 +19,9 @@
 namespace tmsi {
 namespace {
 
+// Enough to fill the link, and few enough to leave the GPU to other work.
+constexpr size_t kCopyBlocks = 8;
+
 CUmemAccessDesc access_from(int ordinal) {
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -132,11 +135,6 @@ class CudaDevice final : public Device {
       TMSI_ON_DEVICE(StreamCreate, &streams_[stream_count_], CU_STREAM_NON_BLOCKING);
       ++stream_count_;
     }
-    if (!event_) {
-      CUevent made;
-      TMSI_ON_DEVICE(EventCreate, &made, CU_EVENT_DISABLE_TIMING);
-      event_ = made;
-    }
     if (!buffers_) buffers_.emplace(kLanes * kChunk);
     if (has_kernels_) return;
     try {
@@ -154,6 +152,10 @@ class CudaDevice final : public Device {
   }
   void copy_in(size_t lane, Address to, const char* from, size_t size) override {
     TMSI_ON_DEVICE(MemcpyHtoDAsync, to, from, size, streams_[lane]);
+  }
+  void copy_by_kernel(size_t lane, Address to, Address from, size_t size) override {
+    const codec::Copy copy = {to, from, size / codec::kRowBytes};
+    launch(copy_, lane, kCopyBlocks, &copy);
   }
   void fill(size_t lane, Address to, unsigned char value, size_t size) override {
     TMSI_ON_DEVICE(MemsetD8Async, to, value, size, streams_[lane]);
@@ -175,11 +177,6 @@ class CudaDevice final : public Device {
     if (result != CUDA_ERROR_NOT_READY) check(result, "cuStreamQuery");
     return result == CUDA_SUCCESS;
   }
-  void chain(size_t first, size_t then) override {
-    const ContextScope scope(context_);
-    TMSI_CALL(EventRecord, event_, streams_[first]);
-    TMSI_CALL(StreamWaitEvent, streams_[then], event_, 0);
-  }
 
  private:
   void load_kernels() {
@@ -199,6 +196,7 @@ class CudaDevice final : public Device {
     TMSI_CALL(ModuleGetFunction, &survey_, module_, "tmsi_survey");
     TMSI_CALL(ModuleGetFunction, &pack_, module_, "tmsi_pack");
     TMSI_CALL(ModuleGetFunction, &unpack_, module_, "tmsi_unpack");
+    TMSI_CALL(ModuleGetFunction, &copy_, module_, "tmsi_copy");
     CUdeviceptr key = 0;
     size_t key_size = 0;
     TMSI_CALL(ModuleGetGlobal, &key, &key_size, module_, "tmsi_key");
@@ -219,13 +217,13 @@ class CudaDevice final : public Device {
 
   CUstream streams_[kLanes] = {};
   size_t stream_count_ = 0;
-  CUevent event_ = nullptr;
   std::optional<HostPages> buffers_;
   bool buffers_pinned_ = false;
   CUmodule module_ = nullptr;
   CUfunction survey_ = nullptr;
   CUfunction pack_ = nullptr;
   CUfunction unpack_ = nullptr;
+  CUfunction copy_ = nullptr;
   bool has_kernels_ = false;
 };
 

@@ -56,14 +56,13 @@ class Device {
   // These queue their work, and wait() sees it done.
   virtual void copy_out(size_t lane, char* to, Address from, size_t size) = 0;
   virtual void copy_in(size_t lane, Address to, const char* from, size_t size) = 0;
+  virtual void copy_by_kernel(size_t lane, Address to, Address from, size_t size) = 0;  // in rows
   virtual void fill(size_t lane, Address to, unsigned char value, size_t size) = 0;
   virtual void survey(size_t lane, size_t count) = 0;  // the table is in the lane's buffer
   virtual void pack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void unpack(size_t lane, const codec::Batch& batch, size_t count) = 0;
   virtual void wait(size_t lane) = 0;
   virtual bool idle(size_t lane) = 0;
-  // What `then` is given from now on starts once `first` has done what it has now. Not for threads.
-  virtual void chain(size_t first, size_t then) = 0;
 
  protected:
   explicit Device(int number) : ordinal(number) {}

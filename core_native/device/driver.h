@@ -42,9 +42,6 @@ namespace tmsi {
   X(StreamCreate, 2000)                     \
   X(StreamSynchronize, 2000)                \
   X(StreamQuery, 2000)                      \
-  X(StreamWaitEvent, 3020)                  \
-  X(EventCreate, 2000)                      \
-  X(EventRecord, 2000)                      \
   X(ModuleLoadData, 2000)                   \
   X(ModuleGetFunction, 2000)                \
   X(ModuleGetGlobal, 3020)                  \

@@ -35,14 +35,18 @@ void HostSlot::resize(size_t wanted, uint64_t limit) {
   committed_ = claimed_;
 }
 
-void HostSlot::commit(bool pin) {
-  if (!needs_commit(pin)) return;
+void HostSlot::commit() {
+  if (claimed_ == committed_) return;
   // Asked again for each slot, because an engine's ranks all take their memory at the same moment.
   require_host_memory(uncommitted_bytes());
   unpin();
   touch(data() + committed_, uncommitted_bytes());
   committed_ = claimed_;
-  if (!pin) return;
+}
+
+void HostSlot::set_pinned(bool wanted) {
+  if (!wanted) return unpin();
+  if (pinned_ || committed_ == 0) return;
   pinned_ = device_.pin(data(), committed_);
   if (!pinned_)
     warn("the driver refused to pin a backup of " + device_.name() + ", so it is slower");

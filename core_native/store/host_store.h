@@ -23,10 +23,8 @@ class HostSlot {
   // Claims `wanted` bytes, whole chunks, or as many as keep the process within `limit`. A shrink
   // happens at once; growth waits for commit(), which is slow and runs on worker threads.
   void resize(size_t wanted, uint64_t limit);
-  bool needs_commit(bool pin) const {
-    return claimed_ > committed_ || (pin && claimed_) != pinned_;
-  }
-  void commit(bool pin);
+  void commit();
+  void set_pinned(bool wanted);
 
  private:
   void unpin() noexcept;

@@ -9,7 +9,6 @@ class Meter {
  public:
   explicit Meter(tmsi_meter* target) : target_(target) {}
 
-  bool watched() const { return target_ != nullptr; }
   void expect(uint64_t bytes) const {
     if (target_) __atomic_fetch_add(&target_->total, bytes, __ATOMIC_RELAXED);
   }

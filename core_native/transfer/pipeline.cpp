@@ -38,7 +38,6 @@ bool Pipeline::has_staging() {
 }
 
 void Pipeline::add(Block& block, ChunkSet chunks) {
-  std::lock_guard lock(mutex_);
   ChunkSet bulk;
   for (size_t i = 0; i < kBlockChunks; ++i) {
     const Chunk& chunk = block.chunks[i];
@@ -49,7 +48,8 @@ void Pipeline::add(Block& block, ChunkSet chunks) {
       ring_.push_back({&block, i});
     }
   }
-  if (bulk.any()) move_bulk(block, bulk);
+  if (bulk.any()) waiting_.push_back({&block, bulk});
+  feed();
 }
 
 void Pipeline::fill(const Block& block, ChunkSet chunks, unsigned char value) {
@@ -63,49 +63,26 @@ void Pipeline::fill(const Block& block, ChunkSet chunks, unsigned char value) {
   }
 }
 
-// Copies in can be held up just after GPU memory has been freed. Until the first one has arrived,
-// kernels unpack straight from the host, which is slower than a copy but needs no copy engine.
-std::optional<size_t> Pipeline::bypass_lane() {
-  if (first_copy_ != FirstCopy::kQueued) return std::nullopt;
-  while (!device_.idle(kStagingLane)) {
-    for (const size_t lane : kBypassLanes) {
-      if (device_.idle(lane)) return lane;
-    }
-    std::this_thread::yield();
+void Pipeline::feed() {
+  for (size_t lane = 0; lane < kBulkLanes && !waiting_.empty(); ++lane) {
+    if (in_flight_[lane] > 0 && !device_.idle(lane)) continue;
+    const Load load = waiting_.front();
+    waiting_.pop_front();
+    meter_.advance(std::exchange(in_flight_[lane], load.chunks.count() * kChunk));
+    start(lane, *load.block, load.chunks);
   }
-  first_copy_ = FirstCopy::kArrived;
-  return std::nullopt;
 }
 
-// A lane owns a block of the staging, so the order of its queue keeps that from being reused early.
-void Pipeline::move_bulk(Block& block, ChunkSet chunks) {
+// Each lane owns a block of the staging.
+void Pipeline::start(size_t lane, const Block& block, ChunkSet chunks) {
   ChunkSet packed;
   for (size_t i = 0; i < kBlockChunks; ++i) packed[i] = chunks[i] && block.chunks[i].packed();
-  const std::optional<size_t> bypass = packed.any() ? bypass_lane() : std::nullopt;
-  if (bypass) {
-    const Address on_host = device_.reach(block.host->data());
-    device_.unpack(*bypass, jobs(block, packed, on_host), packed.count());
-    meter_.advance(packed.count() * kChunk);
-    chunks &= ~std::exchange(packed, {});
-    if (chunks.none()) return;
-  }
-
-  const size_t lane = turn_++ % kBulkLanes;
-  if (meter_.watched()) {
-    device_.wait(lane);
-    meter_.advance(std::exchange(in_flight_[lane], chunks.count() * kChunk));
-  }
   if (packed.none()) return copy(lane, block, chunks, 0);
   const Address staging = staging_->range.address + lane * kBlock;
-  if (direction_ == Direction::kSave) {
-    device_.pack(lane, jobs(block, packed, staging), packed.count());
-    return copy(lane, block, chunks, staging);
-  }
-  device_.chain(lane, kStagingLane);
-  copy(kStagingLane, block, chunks, staging);
-  device_.chain(kStagingLane, lane);
-  device_.unpack(lane, jobs(block, packed, staging), packed.count());
-  if (first_copy_ == FirstCopy::kNotQueued) first_copy_ = FirstCopy::kQueued;
+  const codec::Batch batch = jobs(block, packed, staging);
+  if (direction_ == Direction::kSave) device_.pack(lane, batch, packed.count());
+  copy(lane, block, chunks, staging);
+  if (direction_ == Direction::kRestore) device_.unpack(lane, batch, packed.count());
 }
 
 // One copy for each run of chunks that is unbroken on both sides.
@@ -117,8 +94,10 @@ void Pipeline::copy(size_t lane, const Block& block, ChunkSet chunks, Address st
     if (size == 0) return;
     if (direction_ == Direction::kSave) {
       device_.copy_out(lane, block.host->data() + offset, start, size);
-    } else {
+    } else if (lane < kEngineLanes || !device_.has_kernels()) {
       device_.copy_in(lane, start, block.host->data() + offset, size);
+    } else {
+      device_.copy_by_kernel(lane, start, device_.reach(block.host->data()) + offset, size);
     }
   };
   for (size_t i = 0; i < kBlockChunks; ++i) {
@@ -137,6 +116,7 @@ void Pipeline::copy(size_t lane, const Block& block, ChunkSet chunks, Address st
 }
 
 void Pipeline::finish() {
+  for (feed(); !waiting_.empty(); feed()) std::this_thread::yield();
   move_by_ring(lanes_, direction_, ring_, meter_);
   lanes_.wait();
   for (size_t& bytes : in_flight_) meter_.advance(std::exchange(bytes, 0));

@@ -7,7 +7,7 @@
 
 #include <array>
 #include <bitset>
-#include <mutex>
+#include <deque>
 #include <optional>
 #include <vector>
 
@@ -26,18 +26,27 @@ class Pipeline {
   Pipeline(const Lanes& lanes, Direction direction, size_t needed_bytes, Meter meter);
   ~Pipeline() { lanes_.drain(); }
 
-  // Starts on the stored chunks among `chunks`. Any thread may call it.
+  // Takes on the stored chunks among `chunks`. For one thread at a time, like all of these.
   void add(Block& block, ChunkSet chunks);
   // Sets device memory to a value.
   void fill(const Block& block, ChunkSet chunks, unsigned char value);
+  // Gives each idle lane a block. Call it between other steps, to keep the link busy.
+  void feed();
   void finish();
 
  private:
-  static constexpr size_t kBulkLanes = 3;
+  // While the driver wipes freed memory, copy engines bring data in at half their speed. Kernels
+  // keep theirs, which is a little lower. So the last lanes copy in by kernel, and as each lane
+  // takes a block when it is idle, the faster way gets the larger share.
+  static constexpr size_t kEngineLanes = 2;
+  static constexpr size_t kBulkLanes = 4;
   static constexpr size_t kFillLane = kBulkLanes;
-  static constexpr size_t kStagingLane = kFillLane + 1;  // copies in, back to back
-  static constexpr std::array<size_t, 2> kBypassLanes = {kStagingLane + 1, kStagingLane + 2};
-  static_assert(kBypassLanes.back() < kLanes);
+  static_assert(kFillLane < kLanes);
+
+  struct Load {
+    const Block* block;
+    ChunkSet chunks;
+  };
 
   struct Staging {
     explicit Staging(Device& device)
@@ -47,21 +56,17 @@ class Pipeline {
   };
 
   bool has_staging();
-  void move_bulk(Block& block, ChunkSet chunks);
+  void start(size_t lane, const Block& block, ChunkSet chunks);
   void copy(size_t lane, const Block& block, ChunkSet chunks, Address staging);
-  std::optional<size_t> bypass_lane();
 
   const Lanes& lanes_;
   Device& device_;
   const Direction direction_;
   const Meter meter_;
   bool may_stage_;
-
-  std::mutex mutex_;  // for all below
   std::optional<Staging> staging_;
-  size_t turn_ = 0;
-  enum class FirstCopy { kNotQueued, kQueued, kArrived } first_copy_ = FirstCopy::kNotQueued;
-  std::array<size_t, kBulkLanes> in_flight_{};
+  std::deque<Load> waiting_;
+  std::array<size_t, kBulkLanes> in_flight_{};  // bytes
   std::vector<RingItem> ring_;
 };
 

@@ -63,6 +63,8 @@ void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes
     } else if (poison) {
       Backup nothing(device, span.address(), span.size());
       refill(pipeline, span, nothing, poison);
+    } else {
+      pipeline.feed();
     }
   }
   phases.end("map and queue");

@@ -1,6 +1,7 @@
 #include "transfer/save.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "codec/reference.h"
 #include "support/host_limits.h"
@@ -157,16 +158,20 @@ bool is_saved(const Chunk& wanted, const Chunk& held) {
          wanted.offset == held.offset && wanted.bytes == held.bytes && wanted.base == held.base;
 }
 
-// Host slots are touched and pinned by several threads, and each is handed on the moment it is
-// ready.
+// Several threads touch the host slots. They take turns to pin one and hand it on, because the
+// driver pins one range at a time, and a copy would have to queue behind all that wait for that.
 template <typename Then>
 void commit_host_memory(std::vector<Plan>& plans, bool pin, const Then& then) {
   const auto slow = std::count_if(plans.begin(), plans.end(), [&](const Plan& plan) {
-    return plan.block->host && plan.block->host->needs_commit(pin);
+    return plan.block->host && plan.block->host->uncommitted_bytes() > 0;
   });
   const size_t workers = std::min(cpu_workers(), static_cast<size_t>(slow) + 1);
+  std::mutex turn;
   parallel_for(plans.size(), workers, [&](size_t p, size_t) {
-    if (plans[p].block->host) plans[p].block->host->commit(pin);
+    std::optional<HostSlot>& slot = plans[p].block->host;
+    if (slot) slot->commit();
+    const std::lock_guard lock(turn);
+    if (slot) slot->set_pinned(pin);
     then(plans[p]);
   });
 }

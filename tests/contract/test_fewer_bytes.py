@@ -207,7 +207,7 @@ def test_kernels_are_loaded_before_the_first_pause(run_python):
 
 @pytest.mark.cuda
 def test_many_blocks_of_packed_plain_and_zero_chunks_come_back(saver, tag, keep):
-    """Enough for a resume to bypass the staging and then reuse it, and for the disk's deep ring."""
+    """Enough for every lane to reuse its block of the staging, and for the disk's deep ring."""
     kinds = [weights(CHUNK), weights(CHUNK, seed=1), noise(CHUNK), zeros(CHUNK), weights(CHUNK, 2)]
     data = torch.cat([kinds[index % 5].roll(16 * index) for index in range(9 * 32)])
     tensor = place(saver, tag, "cuda", data, keep)
@@ -215,11 +215,11 @@ def test_many_blocks_of_packed_plain_and_zero_chunks_come_back(saver, tag, keep)
 
 
 @pytest.mark.fake
-def test_kernels_read_the_host_while_a_resumes_first_copy_is_held_up(saver, tag, fake):
-    data = weights(CHUNK).repeat(3 * 32)
+def test_a_resume_shares_its_blocks_between_copy_engines_and_kernels(saver, tag, fake):
+    data = noise(CHUNK).repeat(4 * 32)
     tensor = place(saver, tag, "cuda", data)
     saver.pause(tag)
     with fake.recording() as calls:
         saver.resume(tag)
-    assert calls.count("cuLaunchKernel") == 3 > calls.count("cuMemcpyHtoDAsync")
+    assert calls.count("cuLaunchKernel") == calls.count("cuMemcpyHtoDAsync") == 2
     assert holds(tensor, data)

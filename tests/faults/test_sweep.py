@@ -27,8 +27,8 @@ LAYOUTS = {
         ("cuda:1", "host", SMALL),
         ("cuda:1", "disk", MIXED),
     ],
-    # Large enough to bypass the staging, and to deepen the disk's ring.
-    "long": [("cuda:0", "host", MIXED.repeat(8)), ("cuda:0", "disk", noise(36 * CHUNK))],
+    # Large enough to reach a lane that copies by kernel, and to deepen the disk's ring.
+    "long": [("cuda:0", "host", MIXED.repeat(14)), ("cuda:0", "disk", noise(36 * CHUNK))],
 }
 
 

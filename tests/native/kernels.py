@@ -9,7 +9,7 @@ import pytest
 from tests.fake_cuda import build
 from tests.native.reference import LANES, pointer
 
-NAMES = ["tmsi_survey", "tmsi_pack", "tmsi_unpack"]
+NAMES = ["tmsi_survey", "tmsi_pack", "tmsi_unpack", "tmsi_copy"]
 
 
 @functools.cache

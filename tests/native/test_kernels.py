@@ -8,7 +8,7 @@ import torch
 
 from tests.native import reference
 from tests.native.kernels import NAMES, Kernels, compile_for
-from tests.native.reference import BATCH_JOBS, CHUNKS, JOB, SURVEY, VALUES, chunk_of
+from tests.native.reference import BATCH_JOBS, CHUNKS, JOB, ROW_BYTES, SURVEY, VALUES, chunk_of
 
 GUARD = 4096
 
@@ -92,3 +92,15 @@ def test_pack_and_unpack_agree_with_the_reference(kernels, key, chunks, where, r
         assert (got[-GUARD:] == 0xEE).all(), f"wrote past chunk {index}"
         values = unpacked[index].cpu().numpy().view(np.uint16)
         assert np.array_equal(values, reference.unpack(data, bases[index])), f"chunk {index}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4, 31, 32, 33, 1027])
+def test_copy_moves_its_rows_and_no_more(kernels, rows):
+    size = rows * ROW_BYTES
+    data = np.random.default_rng(rows).integers(256, size=size, dtype=np.uint8)
+    source, target = placed(data, "pinned"), placed(np.full(size + GUARD, 0xEE, np.uint8))
+    job = np.array([target.data_ptr(), source.data_ptr(), rows], np.uint64)
+    kernels.launch("tmsi_copy", 8, job)
+    got = target.cpu().numpy()
+    assert np.array_equal(got[:size], data) and (got[size:] == 0xEE).all()

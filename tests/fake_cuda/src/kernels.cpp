@@ -28,8 +28,8 @@ std::deque<Module>& modules() {
 }
 
 // Counts what a kernel moves across the link by touching pinned memory.
-void count_link(const char* counter, const codec::Job& job) {
-  if (place_of(job.packed, 1) == Place::kPinned) machine().counters[counter] += job.packed_bytes;
+void count_link(const char* counter, CUdeviceptr address, size_t size) {
+  if (place_of(address, 1) == Place::kPinned) machine().counters[counter] += size;
 }
 
 CUresult survey(const Module& module, CUdeviceptr table, unsigned blocks) {
@@ -56,8 +56,20 @@ CUresult convert(const Module& module, const codec::Batch& batch, unsigned block
       return CUDA_ERROR_ILLEGAL_ADDRESS;
     }
     (packing ? codec::pack : codec::unpack)(job);
-    count_link(packing ? "bytes_to_host" : "bytes_to_device", job);
+    count_link(packing ? "bytes_to_host" : "bytes_to_device", job.packed, job.packed_bytes);
   }
+  return CUDA_SUCCESS;
+}
+
+CUresult copy_rows(const Module& module, const codec::Copy& copy) {
+  const size_t size = copy.rows * codec::kRowBytes;
+  if (copy.to % 16 || copy.from % 16) return CUDA_ERROR_MISALIGNED_ADDRESS;
+  if (!kernel_can_reach(module.device, copy.to, size) ||
+      !kernel_can_reach(module.device, copy.from, size)) {
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+  }
+  std::memcpy(reinterpret_cast<void*>(copy.to), reinterpret_cast<const void*>(copy.from), size);
+  count_link("bytes_to_device", copy.from, size);
   return CUDA_SUCCESS;
 }
 
@@ -108,6 +120,10 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, 
   if (function->name == "tmsi_survey") {
     const CUdeviceptr table = *static_cast<CUdeviceptr*>(arguments[0]);
     return submit(stream, [=] { return survey(*module, table, blocks); });
+  }
+  if (function->name == "tmsi_copy") {
+    const codec::Copy copy = *static_cast<codec::Copy*>(arguments[0]);
+    return submit(stream, [=] { return copy_rows(*module, copy); });
   }
   if (function->name != "tmsi_pack" && function->name != "tmsi_unpack") {
     return CUDA_ERROR_NOT_SUPPORTED;
