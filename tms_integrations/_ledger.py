@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from tms_integrations import _native
@@ -31,8 +31,7 @@ class Ledger:
         # Taken by itself, since Ctrl-C can land in a Condition's __exit__ and leave it held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._open: Counter[str] = Counter()
-        self._captures = 0
+        self._open: dict[object, tuple[str, bool]] = {}  # the tag, and whether it is a capture
         self._claims: list[set[str]] = []  # emptied when they end
 
     def refuse_paused(self, tag: str, action: str) -> None:
@@ -47,17 +46,15 @@ class Ledger:
     @contextlib.contextmanager
     def opened(self, tag: str, *, capture: bool = False) -> Iterator[None]:
         """torch hands out cached blocks without asking us, so an open tag cannot be paused."""
-        with self._lock:
-            self._wait_until_unclaimed([tag])
-            self.refuse_paused(tag, "capture a graph" if capture else "enter a region")
-            self._open[tag] += 1
-            self._captures += capture
+        entry = object()
         try:
+            with self._lock:
+                self._wait_until_unclaimed([tag])
+                self.refuse_paused(tag, "capture a graph" if capture else "enter a region")
+                self._open[entry] = tag, capture
             yield
         finally:
-            with self._lock:
-                self._open[tag] -= 1
-                self._captures -= capture
+            self._open.pop(entry, None)  # in one step, which Ctrl-C cannot split
 
     def claim(self, tags: set[str]) -> None:
         """One move at a time for each tag. The claim lasts until `tags` is emptied."""
@@ -81,10 +78,10 @@ class Ledger:
             self._changed.wait(_RECHECK_SECONDS)
 
     def refuse_open(self, tags: Collection[str]) -> None:
-        with self._lock:
-            if self._captures:
-                raise MemorySaverError("a graph is being captured. Pause after the capture")
-            if still_open := [tag for tag in tags if self._open[tag]]:
-                raise MemorySaverError(
-                    f"a region of {still_open[0]!r} is open. Leave it first, in every thread"
-                )
+        entries = self._open.copy().values()
+        if any(capture for _, capture in entries):
+            raise MemorySaverError("a graph is being captured. Pause after the capture")
+        if still_open := [tag for tag, _ in entries if tag in tags]:
+            raise MemorySaverError(
+                f"a region of {still_open[0]!r} is open. Leave it first, in every thread"
+            )

@@ -1,6 +1,7 @@
 """The process's one saver state, and the moves over several tags that the plugins need too."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -147,13 +148,18 @@ class Runtime:
         """The tags are claimed before this returns, so later calls on them keep their order."""
         self.declare(*tags)
         claim = set(tags)
-        self.ledger.claim(claim)
+        owner = threading.Lock()  # whoever gets it first has to end the claim
+
+        def claimed_work() -> None:
+            if owner.acquire(blocking=False):
+                self.ledger.run_claimed(claim, work, held=True)
+
         try:
-            return _moves.in_background(
-                lambda: self.ledger.run_claimed(claim, work, held=True), name
-            )
-        except RuntimeError:  # no thread could be started
-            claim.clear()
+            self.ledger.claim(claim)
+            return _moves.in_background(claimed_work, name)
+        except BaseException:  # Ctrl-C, or no thread could be started
+            if owner.acquire(blocking=False):
+                claim.clear()
             raise
 
     def _resume(

@@ -141,3 +141,26 @@ def test_threads_that_pause_one_tag_at_once_pause_it_once(saver, tag, device):
         list(pool.map(saver.resume, [tag] * 4))
     assert holds(tensor, data)
     assert (saver.stats()[tag].pauses, saver.stats()[tag].resumes) == (1, 1)
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("verb", ["prepare", "resume_async"])
+def test_ctrl_c_while_the_thread_starts_leaves_the_tag_usable(
+    saver, tag, monkeypatch, verb, started
+):
+    data, start = noise(MiB), threading.Thread.start
+    tensor = place(saver, tag, "cpu", data)
+    if verb == "resume_async":
+        saver.pause(tag)
+
+    def interrupted(thread):
+        if started:
+            start(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        getattr(saver, verb)(tag)
+    saver.pause(tag)
+    saver.resume(tag)
+    assert holds(tensor, data)

@@ -170,6 +170,33 @@ def test_ctrl_c_between_any_two_steps_leaves_no_tag_stuck(run_python):
     )
 
 
+def test_ctrl_c_around_a_region_does_not_leave_it_open(run_python):
+    run_python(
+        """
+        import gc, random, signal, time
+        from tms_integrations import torch_memory_saver as saver
+
+        with saver.region("a", device="cpu"):
+            pass
+        gc.freeze()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-4))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    with saver.region("a", device="cpu"):
+                        pass
+                time.sleep(0.01)
+            except KeyboardInterrupt:
+                pass
+            gc.collect()  # a `with` that was cut short ends when its frames go
+            saver.pause("a")
+            assert saver.stats()["a"].state == "paused"
+            saver.resume("a")
+        """
+    )
+
+
 def test_sigkill_in_mid_pause_leaves_no_file(run, folder):
     code = """
     def die(real, *arguments):
