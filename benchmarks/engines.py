@@ -24,6 +24,7 @@ from tests.engines.servers import PROMPTS, Server, SGLangServer, VllmServer
 ENGINES = {"sglang": ("SGLang", SGLangServer), "vllm": ("vLLM", VllmServer)}
 KV_TOKENS = 8192
 DECODE_TOKENS = 64
+DECODE_ROUNDS = 20
 Figures = dict[str, list[float]]
 
 
@@ -91,7 +92,7 @@ def measure(servers: dict[str, Server], repeats: int) -> dict[str, Figures]:
     for server in servers.values():
         server.complete(PROMPTS[0], 8)
     # In turns, so that a drift of the GPU's clock falls on every server alike.
-    for _ in range(repeats + 2):
+    for _ in range(DECODE_ROUNDS):
         for name, server in servers.items():
             seconds = _timed(server.complete, PROMPTS[0], DECODE_TOKENS)
             figures[name].setdefault("decode tokens/s", []).append(DECODE_TOKENS / seconds)

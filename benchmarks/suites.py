@@ -15,6 +15,7 @@ from benchmarks.plan import GB, Options
 from benchmarks.workloads import WEIGHTS_8B, Workload, WrongContentsError, layers_of, shrunk
 
 DISK_BYTES = 8 * GB
+LARGE_BYTES = 40 * 2**30
 
 
 def weights(saver: Saver, options: Options, figures: Figures) -> None:
@@ -28,6 +29,12 @@ def weights(saver: Saver, options: Options, figures: Figures) -> None:
     for _ in measure.repeats(options.repeats):
         figures["1% changed bytes"].append(load.change_some(0.01, chooser))
         _cycle(load, figures, "pause, 1% changed")
+    for _ in measure.repeats(options.repeats):
+        saver.pause(load.tag)
+        # As when a trainer has just left: timed() gives this back before it starts the clock.
+        torch.empty(LARGE_BYTES // options.shrink, dtype=torch.uint8, device=saver.device)
+        figures["resume after a large free seconds"].append(timed(lambda: saver.resume(load.tag)))
+        load.check()
 
 
 def prepared(saver: Saver, options: Options, figures: Figures) -> None:
@@ -55,7 +62,7 @@ def scale(saver: Saver, options: Options, figures: Figures, case: str) -> None:
 
 
 def discard(saver: Saver, options: Options, figures: Figures) -> None:
-    keys_and_values = [40 * 2**30 // 2 // 64] * 64
+    keys_and_values = [LARGE_BYTES // 2 // 64] * 64
     load = Workload(saver, "kv_cache", "none", shrunk(keys_and_values, options.shrink))
     _discard_cycles(load, options, figures)
 
