@@ -9,8 +9,8 @@
 #include "support/host_limits.h"
 #include "tmsi.h"
 #include "transfer/archive.h"
-#include "transfer/lanes.h"
-#include "transfer/moves.h"
+#include "transfer/locked_streams.h"
+#include "transfer/pause_resume.h"
 
 using namespace tmsi;
 
@@ -20,7 +20,7 @@ struct tmsi_archive : Archive {
 
 namespace {
 
-// Plain arrays: they need no memory when there is none, and outlive the thread's destructors.
+// Plain arrays, so that they work when the host is out of memory and while a thread is exiting.
 thread_local char last_error[8192];
 thread_local char last_note[8192];
 
@@ -39,14 +39,14 @@ tmsi_status guarded(const Call& call) noexcept {
   } catch (const Error& error) {
     return fail(error.status, error.what());
   } catch (const std::bad_alloc&) {
-    return fail(TMSI_BACKUP, "the host is out of memory. Free some, and try again");
+    return fail(TMSI_BACKUP_FAILED, "the host is out of memory. Free some, and try again");
   } catch (const std::exception& error) {
     return fail(TMSI_INTERNAL, error.what());
   }
 }
 
 template <typename Call>
-tmsi_status in_owner(const Call& call) noexcept {
+tmsi_status unless_forked(const Call& call) noexcept {
   return guarded([&] {
     registry::require_not_forked();
     call();
@@ -55,7 +55,7 @@ tmsi_status in_owner(const Call& call) noexcept {
 
 Backup& backup_of(const registry::Located& found, Address address, size_t size) {
   if (size == 0 || size > found.segment + found.size - address) {
-    throw Error(TMSI_INVALID, "the range is empty, or runs past its segment");
+    throw Error(TMSI_INVALID, "the range is empty, or runs past the end of its segment");
   }
   if (!found.span->backup) throw Error(TMSI_NO_BACKUP, "this memory has no backup");
   return *found.span->backup;
@@ -71,7 +71,7 @@ const char* tmsi_last_error(void) { return last_error; }
 
 const char* tmsi_next_note(int32_t* is_warning) {
   std::optional<Note> note;
-  in_owner([&] { note = next_note(); });
+  unless_forked([&] { note = next_note(); });
   if (!note) return nullptr;
   *is_warning = note->is_warning;
   std::snprintf(last_note, sizeof last_note, "%s", note->text.c_str());
@@ -81,7 +81,7 @@ const char* tmsi_next_note(int32_t* is_warning) {
 tmsi_status tmsi_require_owner(void) { return guarded(registry::require_not_forked); }
 
 tmsi_status tmsi_tag(const char* name, int32_t* tag) {
-  return in_owner([&] { *tag = registry::tag_named(name).id; });
+  return unless_forked([&] { *tag = registry::tag_named(name).id; });
 }
 
 const char* tmsi_tag_name(int32_t tag) {
@@ -89,29 +89,28 @@ const char* tmsi_tag_name(int32_t tag) {
 }
 
 tmsi_status tmsi_tag_stats(int32_t tag, tmsi_stats* stats) {
-  return in_owner([&] { *stats = registry::tag(tag).stats(); });
+  return unless_forked([&] { *stats = registry::tag(tag).stats(); });
 }
 
 tmsi_status tmsi_keep_graphs(int32_t tag) {
-  return in_owner([&] { registry::tag(tag).keeps_graphs = true; });
+  return unless_forked([&] { registry::tag(tag).keeps_graphs = true; });
 }
 
 tmsi_status tmsi_alloc(int32_t zone, int32_t device, size_t size, void** address) {
-  return in_owner([&] {
+  return unless_forked([&] {
     *address = nullptr;
     Tag& tag = registry::tag(zone < 0 ? -1 : zone / TMSI_ZONES_PER_TAG);
     if (size == 0) return;
     Device& owner = Device::get(device);
-    const auto keep = static_cast<tmsi_keep>(zone % TMSI_ZONES_PER_TAG);
+    const auto kind = static_cast<tmsi_backup_kind>(zone % TMSI_ZONES_PER_TAG);
     std::lock_guard lock(tag.mutex);
-    *address = pointer(tag.allocate(owner, keep, size, margin));
+    *address = pointer(tag.allocate(owner, kind, size, margin));
   });
 }
 
 tmsi_status tmsi_free(void* address) {
-  if (!registry::owns(address_of(address)))
-    return fail(TMSI_NOT_OURS, "this memory is in no region");
-  return in_owner([&] {
+  if (!registry::owns(address_of(address))) return fail(TMSI_NOT_OURS, registry::kNotOurs);
+  return unless_forked([&] {
     const registry::Located found(address_of(address));
     if (found.segment != address_of(address)) throw Error(TMSI_INVALID, "no segment starts here");
     found.tag->free(*found.span, found.segment);
@@ -121,7 +120,7 @@ tmsi_status tmsi_free(void* address) {
 void tmsi_set_margin(uint64_t bytes) { margin = bytes; }
 
 tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count) {
-  return in_owner([&] {
+  return unless_forked([&] {
     *count = 0;
     for (int id = 0; id < registry::tag_count(); ++id) {
       Tag& tag = registry::tag(id);
@@ -139,8 +138,8 @@ tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count
 int32_t tmsi_owns(uint64_t address) { return registry::owns(address); }
 
 tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment) {
-  if (!registry::owns(address)) return fail(TMSI_NOT_OURS, "this memory is in no region");
-  return in_owner([&] {
+  if (!registry::owns(address)) return fail(TMSI_NOT_OURS, registry::kNotOurs);
+  return unless_forked([&] {
     const registry::Located found(address);
     *segment = describe(*found.tag, *found.span, found.segment, found.size);
   });
@@ -148,29 +147,30 @@ tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment) {
 
 tmsi_status tmsi_pause(const tmsi_request* requests, size_t count, const tmsi_range* discard,
                        size_t discard_count, const tmsi_options* options, tmsi_meter* meter) {
-  return in_owner([&] {
-    pause({requests, requests + count}, Discards(discard, discard_count), *options, Meter(meter));
+  return unless_forked([&] {
+    const Discards discards({discard, discard + discard_count});
+    pause({requests, requests + count}, discards, *options, Meter(meter));
   });
 }
 
 tmsi_status tmsi_resume(const int32_t* tags, size_t count, const tmsi_options* options,
                         tmsi_meter* meter) {
-  return in_owner([&] { resume({tags, tags + count}, *options, Meter(meter)); });
+  return unless_forked([&] { resume({tags, tags + count}, *options, Meter(meter)); });
 }
 
 tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count, const tmsi_options* options) {
-  return in_owner([&] { prepare({requests, requests + count}, *options); });
+  return unless_forked([&] { prepare({requests, requests + count}, *options); });
 }
 
 tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination) {
-  return in_owner([&] {
+  return unless_forked([&] {
     const registry::Located found(address);
     backup_of(found, address, size).read(address, size, static_cast<char*>(destination));
   });
 }
 
 tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** lease) {
-  return in_owner([&] {
+  return unless_forked([&] {
     const registry::Located found(address);
     const std::shared_ptr<char> shared = backup_of(found, address, size).view(address, size);
     *lease = shared ? new std::shared_ptr<char>(shared) : nullptr;
@@ -188,10 +188,10 @@ tmsi_status tmsi_set_nvrtc(const char* library) {
 }
 
 tmsi_status tmsi_warm(int32_t device) {
-  return in_owner([&] { const Lanes warmed(Device::get(device)); });
+  return unless_forked([&] { const LockedStreams warmed(Device::get(device)); });
 }
 
-tmsi_status tmsi_hook_cpu_allocator(void) { return in_owner(hook_cpu_allocator); }
+tmsi_status tmsi_hook_cpu_allocator(void) { return unless_forked(hook_cpu_allocator); }
 
 int32_t tmsi_route_cpu(int32_t zone) { return route_cpu(zone); }
 

@@ -1,4 +1,4 @@
-// The hash, the codec and a plain copy, compiled by NVRTC. Launch them with kLanes threads a block.
+// The hash, the codec and a plain copy, compiled by NVRTC. A thread block has kColumns threads.
 // They use no local memory, which a launch on a full GPU might fail to get.
 #include "format.h"
 
@@ -10,7 +10,7 @@ __device__ Key tmsi_key;
 
 namespace {
 
-constexpr u32 kWarps = kLanes / 32;
+constexpr u32 kWarps = kColumns / 32;
 constexpr u32 kWholeWarp = 0xFFFFFFFF;
 
 __device__ __forceinline__ void add(Hash& sum, u64 low, u64 high) {
@@ -33,7 +33,7 @@ __device__ __forceinline__ u32 exponent(const u32* words, u32 i) {
   return words[i / 2] >> (7 + i % 2 * 16) & 0xFF;
 }
 
-// Gives this lane the place of its `count` escapes, and moves `next` past the whole tile's.
+// Returns where this column's `count` escapes start, and advances `next` past the whole tile's.
 __device__ __forceinline__ u32 claim(u32 count, u32 tile, u32& next) {
   __shared__ u32 totals[2][kWarps];  // two sets, so that a tile needs one barrier
   const u32 warp = threadIdx.x / 32;
@@ -58,20 +58,20 @@ __device__ __forceinline__ u32 claim(u32 count, u32 tile, u32& next) {
 __device__ __forceinline__ u32 best_base(const uint4* chunk) {
   __shared__ u32 counts[256];
   __shared__ u32 best;
-  const u32 lane = threadIdx.x;
-  if (lane < 256) counts[lane] = 0;
-  if (lane == 0) best = 0;
+  const u32 column = threadIdx.x;
+  if (column < 256) counts[column] = 0;
+  if (column == 0) best = 0;
   __syncthreads();
   u32 sample[4];
-  put(sample, chunk[lane % kRows * kLanes + lane]);
+  put(sample, chunk[column % kRows * kColumns + column]);
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) atomicAdd(&counts[exponent(sample, i)], 1u);
   __syncthreads();
-  if (lane + kEscape <= 256) {
+  if (column + kEscape <= 256) {
     u32 covered = 0;
 #pragma unroll
-    for (u32 i = 0; i < kEscape; ++i) covered += counts[lane + i];
-    atomicMax(&best, covered << 8 | (255 - lane));
+    for (u32 i = 0; i < kEscape; ++i) covered += counts[column + i];
+    atomicMax(&best, covered << 8 | (255 - column));
   }
   __syncthreads();
   return 255 - (best & 0xFF);
@@ -79,13 +79,13 @@ __device__ __forceinline__ u32 best_base(const uint4* chunk) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* table) {
+extern "C" __global__ void __launch_bounds__(kColumns, 2) tmsi_survey(Survey* table) {
   __shared__ u64 address;
   __shared__ Hash warp_hashes[kWarps];
   __shared__ u32 warp_escapes[kWarps];
-  const u32 lane = threadIdx.x;
+  const u32 column = threadIdx.x;
   Survey& entry = table[blockIdx.x];
-  if (lane == 0) address = entry.address;  // the table is host memory: cross the link once
+  if (column == 0) address = entry.address;  // the table is in host memory, so read it only once
   __syncthreads();
   const uint4* chunk = reinterpret_cast<const uint4*>(address);
   const u32 base = best_base(chunk);
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* tabl
 #pragma unroll 4
   for (u32 row = 0; row < kRows; ++row) {
     u32 w[4];
-    put(w, chunk[row * kLanes + lane]);
+    put(w, chunk[row * kColumns + column]);
 #pragma unroll
     for (u32 round = 0; round < kHashRounds; ++round) {
       const uint4 k = *reinterpret_cast<const uint4*>(tmsi_key.row[row][round]);
@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* tabl
 #pragma unroll
   for (u32 i = 0; i < kHashRounds * 2; ++i) {
     const u64 word = u32(sums[i / 2] >> (i % 2 * 32));
-    const u64* k = tmsi_key.lane[lane][i];
+    const u64* k = tmsi_key.column[column][i];
     add(hash, k[0] * word, __umul64hi(k[0], word) + k[1] * word);
   }
 #pragma unroll
@@ -130,12 +130,12 @@ extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* tabl
     add(hash, low, high);
     escapes += __shfl_down_sync(kWholeWarp, escapes, step);
   }
-  if (lane % 32 == 0) {
-    warp_hashes[lane / 32] = hash;
-    warp_escapes[lane / 32] = escapes;
+  if (column % 32 == 0) {
+    warp_hashes[column / 32] = hash;
+    warp_escapes[column / 32] = escapes;
   }
   const bool nonzero = __syncthreads_or(any != 0);
-  if (lane != 0) return;
+  if (column != 0) return;
   for (u32 warp = 1; warp < kWarps; ++warp) {
     add(hash, warp_hashes[warp].low, warp_hashes[warp].high);
     escapes += warp_escapes[warp];
@@ -146,9 +146,9 @@ extern "C" __global__ void __launch_bounds__(kLanes, 2) tmsi_survey(Survey* tabl
   entry.nonzero = nonzero;
 }
 
-extern "C" __global__ void __launch_bounds__(kLanes) tmsi_pack(const Batch batch) {
+extern "C" __global__ void __launch_bounds__(kColumns) tmsi_pack(const Batch batch) {
   const Job job = batch.jobs[blockIdx.x];
-  const u32 lane = threadIdx.x;
+  const u32 column = threadIdx.x;
   const uint4* chunk = reinterpret_cast<const uint4*>(job.plain);
   u8* packed = reinterpret_cast<u8*>(job.packed);
   uint4* mantissas = reinterpret_cast<uint4*>(packed);
@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_pack(const Batch batch
     u32 words[16];
 #pragma unroll
     for (u32 row = 0; row < kTileRows; ++row) {
-      put(words + row * 4, chunk[(tile * kTileRows + row) * kLanes + lane]);
+      put(words + row * 4, chunk[(tile * kTileRows + row) * kColumns + column]);
     }
     u32 rests[8] = {};
     u32 planes[3] = {};
@@ -170,10 +170,10 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_pack(const Batch batch
 #pragma unroll
       for (u32 p = 0; p < 3; ++p) planes[p] |= (code >> p & 1) << i;
     }
-    mantissas[tile * 2 * kLanes + lane] = get(rests);
-    mantissas[(tile * 2 + 1) * kLanes + lane] = get(rests + 4);
+    mantissas[tile * 2 * kColumns + column] = get(rests);
+    mantissas[(tile * 2 + 1) * kColumns + column] = get(rests + 4);
 #pragma unroll
-    for (u32 p = 0; p < 3; ++p) codes[(tile * 3 + p) * kLanes + lane] = planes[p];
+    for (u32 p = 0; p < 3; ++p) codes[(tile * 3 + p) * kColumns + column] = planes[p];
 
     const u32 escaped = planes[0] & planes[1] & planes[2];
     u32 place = claim(__popc(escaped), tile, next);
@@ -182,12 +182,12 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_pack(const Batch batch
       if ((escaped >> i & 1) && place < job.packed_bytes) packed[place++] = u8(exponent(words, i));
     }
   }
-  for (u32 place = next + lane; place < job.packed_bytes; place += kLanes) packed[place] = 0;
+  for (u32 place = next + column; place < job.packed_bytes; place += kColumns) packed[place] = 0;
 }
 
-extern "C" __global__ void __launch_bounds__(kLanes) tmsi_unpack(const Batch batch) {
+extern "C" __global__ void __launch_bounds__(kColumns) tmsi_unpack(const Batch batch) {
   const Job job = batch.jobs[blockIdx.x];
-  const u32 lane = threadIdx.x;
+  const u32 column = threadIdx.x;
   uint4* chunk = reinterpret_cast<uint4*>(job.plain);
   const u8* packed = reinterpret_cast<const u8*>(job.packed);
   const uint4* mantissas = reinterpret_cast<const uint4*>(packed);
@@ -195,15 +195,15 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_unpack(const Batch bat
   u32 next = kEscapesAt;
   for (u32 tile = 0; tile < kTiles; ++tile) {
     u32 rests[8];
-    put(rests, mantissas[tile * 2 * kLanes + lane]);
-    put(rests + 4, mantissas[(tile * 2 + 1) * kLanes + lane]);
+    put(rests, mantissas[tile * 2 * kColumns + column]);
+    put(rests + 4, mantissas[(tile * 2 + 1) * kColumns + column]);
     u32 planes[3];
 #pragma unroll
-    for (u32 p = 0; p < 3; ++p) planes[p] = codes[(tile * 3 + p) * kLanes + lane];
+    for (u32 p = 0; p < 3; ++p) planes[p] = codes[(tile * 3 + p) * kColumns + column];
 
     const u32 escaped = planes[0] & planes[1] & planes[2];
     const u32 first = claim(__popc(escaped), tile, next);
-    // All escapes are asked for before any is used, so that their latencies overlap.
+    // All escapes are loaded before any is used, so that their latencies overlap.
     u32 powers[32];
 #pragma unroll
     for (u32 i = 0; i < 32; ++i) {
@@ -220,24 +220,24 @@ extern "C" __global__ void __launch_bounds__(kLanes) tmsi_unpack(const Batch bat
     }
 #pragma unroll
     for (u32 row = 0; row < kTileRows; ++row) {
-      chunk[(tile * kTileRows + row) * kLanes + lane] = get(words + row * 4);
+      chunk[(tile * kTileRows + row) * kColumns + column] = get(words + row * 4);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kLanes) tmsi_copy(const Copy copy) {
+extern "C" __global__ void __launch_bounds__(kColumns) tmsi_copy(const Copy copy) {
   uint4* to = reinterpret_cast<uint4*>(copy.to) + threadIdx.x;
   const uint4* from = reinterpret_cast<const uint4*>(copy.from) + threadIdx.x;
   for (u64 first = blockIdx.x * kTileRows; first < copy.rows; first += gridDim.x * kTileRows) {
-    // A tile is asked for before any of it is stored, so that the link's latencies overlap.
+    // A whole tile is loaded before any of it is stored, so that the link's latencies overlap.
     uint4 tile[kTileRows] = {};
 #pragma unroll
     for (u32 i = 0; i < kTileRows; ++i) {
-      if (first + i < copy.rows) tile[i] = from[(first + i) * kLanes];
+      if (first + i < copy.rows) tile[i] = from[(first + i) * kColumns];
     }
 #pragma unroll
     for (u32 i = 0; i < kTileRows; ++i) {
-      if (first + i < copy.rows) to[(first + i) * kLanes] = tile[i];
+      if (first + i < copy.rows) to[(first + i) * kColumns] = tile[i];
     }
   }
 }

@@ -13,12 +13,12 @@ namespace {
 __extension__ using u128 = unsigned __int128;
 using u16 = std::uint16_t;
 
-constexpr u32 kLaneValues = 8;  // in one row
-constexpr u32 kRowValues = kLanes * kLaneValues;
+constexpr u32 kColumnValues = 8;  // in one row
+constexpr u32 kRowValues = kColumns * kColumnValues;
 
-// A lane's part of a row, which the processor handles at once.
-using Values = u16 __attribute__((vector_size(kLaneValues * 2)));
-using Bytes = u8 __attribute__((vector_size(kLaneValues)));
+// A column's part of a row, which the processor handles at once.
+using Values = u16 __attribute__((vector_size(kColumnValues * 2)));
+using Bytes = u8 __attribute__((vector_size(kColumnValues)));
 
 template <typename Vector>
 Vector load(const void* from) {
@@ -45,21 +45,24 @@ void for_each_escape(const u32 (&planes)[3], const Visit& visit) {
 
 u32 exponent(u16 value) { return value >> 7 & 0xFF; }
 
-size_t value_index(u32 tile, u32 lane, u32 i) {
-  return (tile * kTileRows + i / kLaneValues) * kRowValues + lane * kLaneValues + i % kLaneValues;
+size_t value_index(u32 tile, u32 column, u32 i) {
+  return (tile * kTileRows + i / kColumnValues) * kRowValues + column * kColumnValues +
+         i % kColumnValues;
 }
 
-size_t mantissa_index(u32 tile, u32 lane, u32 i) {
-  return ((tile * 2 + i / 16) * kLanes + lane) * 16 + i % 16;
+size_t mantissa_index(u32 tile, u32 column, u32 i) {
+  return ((tile * 2 + i / 16) * kColumns + column) * 16 + i % 16;
 }
 
-size_t code_index(u32 tile, u32 lane, u32 plane) { return (tile * 3 + plane) * kLanes + lane; }
+size_t code_index(u32 tile, u32 column, u32 plane) {
+  return (tile * 3 + plane) * kColumns + column;
+}
 
 u32 best_base(const u16* values) {
   u32 counts[256] = {};
-  for (u32 lane = 0; lane < kLanes; ++lane) {
-    const u16* sample = values + lane % kRows * kRowValues + lane * kLaneValues;
-    for (u32 i = 0; i < kLaneValues; ++i) ++counts[exponent(sample[i])];
+  for (u32 column = 0; column < kColumns; ++column) {
+    const u16* sample = values + column % kRows * kRowValues + column * kColumnValues;
+    for (u32 i = 0; i < kColumnValues; ++i) ++counts[exponent(sample[i])];
   }
   u32 best = 0;
   u32 most = 0;
@@ -96,22 +99,22 @@ const Key& process_key() {
 }
 
 Hash hash(const Key& key, const void* data, size_t bytes) {
-  u64 sums[kHashRounds][kLanes] = {};
+  u64 sums[kHashRounds][kColumns] = {};
   const auto* words = static_cast<const u32*>(data);
-  for (size_t row = 0; row < bytes / kRowBytes; ++row, words += kLanes * 4) {
+  for (size_t row = 0; row < bytes / kRowBytes; ++row, words += kColumns * 4) {
     for (u32 round = 0; round < kHashRounds; ++round) {
       const u32* k = key.row[row][round];
-      for (size_t lane = 0; lane < kLanes; ++lane) {
-        const u32* w = words + lane * 4;
-        sums[round][lane] += u64{w[0] + k[0]} * (w[1] + k[1]) + u64{w[2] + k[2]} * (w[3] + k[3]);
+      for (size_t column = 0; column < kColumns; ++column) {
+        const u32* w = words + column * 4;
+        sums[round][column] += u64{w[0] + k[0]} * (w[1] + k[1]) + u64{w[2] + k[2]} * (w[3] + k[3]);
       }
     }
   }
   u128 total = 0;
-  for (u32 lane = 0; lane < kLanes; ++lane) {
+  for (u32 column = 0; column < kColumns; ++column) {
     for (u32 i = 0; i < kHashRounds * 2; ++i) {
-      const auto word = static_cast<u32>(sums[i / 2][lane] >> (i % 2 * 32));
-      total += (u128{key.lane[lane][i][1]} << 64 | key.lane[lane][i][0]) * word;
+      const auto word = static_cast<u32>(sums[i / 2][column] >> (i % 2 * 32));
+      total += (u128{key.column[column][i][1]} << 64 | key.column[column][i][0]) * word;
     }
   }
   return {static_cast<u64>(total), static_cast<u64>(total >> 64)};
@@ -136,20 +139,20 @@ void pack(const Job& job) {
   const auto base = static_cast<u16>(job.base);
   u32 next = kEscapesAt;
   for (u32 tile = 0; tile < kTiles; ++tile) {
-    for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 column = 0; column < kColumns; ++column) {
       u32 planes[3] = {};
-      for (u32 i = 0; i < 32; i += kLaneValues) {
-        const auto row = load<Values>(values + value_index(tile, lane, i));
+      for (u32 i = 0; i < 32; i += kColumnValues) {
+        const auto row = load<Values>(values + value_index(tile, column, i));
         const Values rests = (row >> 8 & 0x80) | (row & 0x7F);
-        store(packed + mantissa_index(tile, lane, i), __builtin_convertvector(rests, Bytes));
+        store(packed + mantissa_index(tile, column, i), __builtin_convertvector(rests, Bytes));
         const Values offsets = (row >> 7 & 0xFF) - base;
         const Values clamped = offsets | Values(offsets >= u16{kEscape});
         const auto row_codes = u64(__builtin_convertvector(clamped, Bytes));
         for (u32 p = 0; p < 3; ++p) planes[p] |= lowest_bit_of_each_byte(row_codes >> p) << i;
       }
-      for (u32 p = 0; p < 3; ++p) codes[code_index(tile, lane, p)] = planes[p];
+      for (u32 p = 0; p < 3; ++p) codes[code_index(tile, column, p)] = planes[p];
       for_each_escape(planes, [&](u32 i) {
-        const u32 power = exponent(values[value_index(tile, lane, i)]);
+        const u32 power = exponent(values[value_index(tile, column, i)]);
         if (next < job.packed_bytes) packed[next++] = static_cast<u8>(power);
       });
     }
@@ -165,24 +168,24 @@ void unpack(const Job& job) {
   constexpr Values kBits = {1, 2, 4, 8, 16, 32, 64, 128};
   u32 next = kEscapesAt;
   for (u32 tile = 0; tile < kTiles; ++tile) {
-    for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 column = 0; column < kColumns; ++column) {
       u32 planes[3];
-      for (u32 p = 0; p < 3; ++p) planes[p] = codes[code_index(tile, lane, p)];
-      for (u32 i = 0; i < 32; i += kLaneValues) {
+      for (u32 p = 0; p < 3; ++p) planes[p] = codes[code_index(tile, column, p)];
+      for (u32 i = 0; i < 32; i += kColumnValues) {
         Values powers = Values{} + base;
         for (u32 p = 0; p < 3; ++p) {
           const auto plane = static_cast<u16>(planes[p] >> i);
           const auto weight = static_cast<u16>(1u << p);
           powers += Values((kBits & plane) == kBits) & weight;
         }
-        const auto stored = load<Bytes>(packed + mantissa_index(tile, lane, i));
+        const auto stored = load<Bytes>(packed + mantissa_index(tile, column, i));
         const auto rests = __builtin_convertvector(stored, Values);
-        store(values + value_index(tile, lane, i),
+        store(values + value_index(tile, column, i),
               (rests & 0x80) << 8 | (powers & 0xFF) << 7 | (rests & 0x7F));
       }
       for_each_escape(planes, [&](u32 i) {
         const u32 power = next < job.packed_bytes ? packed[next++] : 0;
-        u16& value = values[value_index(tile, lane, i)];
+        u16& value = values[value_index(tile, column, i)];
         value = static_cast<u16>((value & 0x807Fu) | power << 7);
       });
     }

@@ -1,4 +1,4 @@
-// The CPU backend: anonymous pages stand where GPU memory would, and lanes do their work at once.
+// The CPU backend: anonymous pages stand in for GPU memory, and streams do their work at once.
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -7,29 +7,35 @@
 
 #include "codec/reference.h"
 #include "device/device.h"
-#include "support/error.h"
 #include "support/host_limits.h"
 #include "support/parallel.h"
 
 namespace tmsi {
 namespace {
 
-class CpuDevice final : public Device {
- public:
-  CpuDevice() : Device(TMSI_CPU) {}
+void protect(Address address, size_t size, int protection) {
+  if (mprotect(pointer(address), size, protection) == 0) return;
+  throw Error(TMSI_OUT_OF_MEMORY, "mprotect failed: " + describe_errno(errno));
+}
 
+struct CpuMemory final : Memory {
   Address reserve(size_t size) override {
     char* memory = map_aligned(size, PROT_NONE);
     if (!memory) throw Error(TMSI_OUT_OF_MEMORY, "mmap failed: " + describe_errno(errno));
     return address_of(memory);
   }
   void unreserve(Address address, size_t size) override { munmap(pointer(address), size); }
-  Handle create(size_t) override { return 0; }
-  void map(Address address, size_t size, Handle) override {
+  // The pages belong to their address, so a handle only records where it was mapped.
+  Handle create(size_t) override { return address_of(new char* {}); }
+  void release(Handle handle, size_t size) override {
+    const std::unique_ptr<char*> pages(reinterpret_cast<char**>(handle));
+    if (*pages) forget(*pages, size);
+  }
+  void map(Address address, size_t size, Handle handle) override {
     protect(address, size, PROT_READ | PROT_WRITE);
+    *reinterpret_cast<char**>(handle) = pointer(address);
   }
   void unmap(Address address, size_t size) override { protect(address, size, PROT_NONE); }
-  void release(Address address, size_t size, Handle) override { forget(pointer(address), size); }
   size_t free_bytes() override { return host_available_bytes(); }
   void synchronize() override {}
 
@@ -38,13 +44,15 @@ class CpuDevice final : public Device {
 
   bool pin(char*, size_t) override { return false; }
   void unpin(char*) override {}
-  Address reach(char* memory) override { return address_of(memory); }
+  Address device_address(char* memory) override { return address_of(memory); }
+};
 
+class CpuStreams final : public Streams {
   void warm() override {
-    if (!buffers_) buffers_.emplace(kLanes * kChunk);
+    if (!buffers_) buffers_.emplace(kStreams * kChunk);
   }
   bool has_kernels() const override { return true; }
-  char* buffer(size_t lane) override { return buffers_->data() + lane * kChunk; }
+  char* buffer(size_t stream) override { return buffers_->data() + stream * kChunk; }
 
   void copy_out(size_t, char* to, Address from, size_t size) override {
     std::memcpy(to, pointer(from), size);
@@ -52,37 +60,29 @@ class CpuDevice final : public Device {
   void copy_in(size_t, Address to, const char* from, size_t size) override {
     std::memcpy(pointer(to), from, size);
   }
-  void copy_by_kernel(size_t lane, Address to, Address from, size_t size) override {
-    copy_in(lane, to, pointer(from), size);
-  }
+  void copy_by_kernel(size_t, Address, Address, size_t) override { never(); }
   void fill(size_t, Address to, unsigned char value, size_t size) override {
     std::memset(pointer(to), value, size);
   }
-  void survey(size_t lane, size_t count) override {
-    auto* table = reinterpret_cast<codec::Survey*>(buffer(lane));
+  void survey(size_t stream, size_t count) override {
+    auto* table = reinterpret_cast<codec::Survey*>(buffer(stream));
     const codec::Key& key = codec::process_key();
     parallel_for(count, cpu_workers(), [&](size_t i, size_t) { codec::survey(key, table[i]); });
   }
-  void pack(size_t, const codec::Batch& batch, size_t count) override {
-    for (size_t i = 0; i < count; ++i) codec::pack(batch.jobs[i]);
-  }
-  void unpack(size_t, const codec::Batch& batch, size_t count) override {
-    for (size_t i = 0; i < count; ++i) codec::unpack(batch.jobs[i]);
-  }
+  void pack(size_t, const codec::Batch&, size_t) override { never(); }
+  void unpack(size_t, const codec::Batch&, size_t) override { never(); }
   void wait(size_t) override {}
   bool idle(size_t) override { return true; }
 
- private:
-  static void protect(Address address, size_t size, int protection) {
-    if (mprotect(pointer(address), size, protection) == 0) return;
-    throw Error(TMSI_OUT_OF_MEMORY, "mprotect failed: " + describe_errno(errno));
-  }
+  static void never() { throw Error(TMSI_INTERNAL, "the CPU backend neither packs nor pins"); }
 
   std::optional<HostPages> buffers_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> make_cpu_device() { return std::make_unique<CpuDevice>(); }
+Device make_cpu_device() {
+  return {TMSI_CPU, std::make_unique<CpuMemory>(), std::make_unique<CpuStreams>()};
+}
 
 }  // namespace tmsi

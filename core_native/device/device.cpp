@@ -1,7 +1,5 @@
 #include "device/device.h"
 
-#include "support/error.h"
-
 namespace tmsi {
 
 Device& Device::get(int ordinal) {
@@ -12,14 +10,8 @@ Device& Device::get(int ordinal) {
   static Device* devices[TMSI_MAX_DEVICES + 1];
   std::lock_guard lock(mutex);
   Device*& device = devices[ordinal + 1];
-  if (!device) {
-    device = (ordinal == TMSI_CPU ? make_cpu_device() : make_cuda_device(ordinal)).release();
-  }
+  if (!device) device = new Device(ordinal < 0 ? make_cpu_device() : make_cuda_device(ordinal));
   return *device;
-}
-
-std::string Device::name() const {
-  return ordinal == TMSI_CPU ? "the CPU" : "GPU " + std::to_string(ordinal);
 }
 
 }  // namespace tmsi

@@ -57,14 +57,14 @@ ContextScope::ContextScope(CUcontext context) {
   TMSI_CALL(ThreadExchangeStreamCaptureMode, &mode_);
   const CUresult pushed = driver().CtxPushCurrent(context);
   if (pushed == CUDA_SUCCESS) return;
-  insist([&] { TMSI_CALL(ThreadExchangeStreamCaptureMode, &mode_); });
+  retry_or_warn([&] { TMSI_CALL(ThreadExchangeStreamCaptureMode, &mode_); });
   check(pushed, "cuCtxPushCurrent");
 }
 
 ContextScope::~ContextScope() {
   CUcontext popped;
-  insist([&] { TMSI_CALL(CtxPopCurrent, &popped); });
-  insist([&] { TMSI_CALL(ThreadExchangeStreamCaptureMode, &mode_); });
+  retry_or_warn([&] { TMSI_CALL(CtxPopCurrent, &popped); });
+  retry_or_warn([&] { TMSI_CALL(ThreadExchangeStreamCaptureMode, &mode_); });
 }
 
 }  // namespace tmsi

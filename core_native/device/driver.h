@@ -4,6 +4,10 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <memory>
+
+#include "device/streams.h"
+
 namespace tmsi {
 
 // Every driver function that the core calls: its name without "cu", and the CUDA version whose
@@ -53,7 +57,8 @@ struct Driver {
 #undef TMSI_DECLARE
 };
 
-// Opens libcuda.so.1 and fills the table through cuGetProcAddress_v2. A failure is not remembered.
+// Opens libcuda.so.1 and fills the table through cuGetProcAddress_v2. After a failure, the next
+// call tries again.
 const Driver& driver();
 
 // Throws unless `result` is CUDA_SUCCESS.
@@ -62,17 +67,20 @@ void check(CUresult result, const char* call);
 int device_attribute(int ordinal, CUdevice_attribute attribute);
 
 // Makes a context current, and lets this thread call the driver while another captures a graph.
-class ContextScope {
+class ContextScope : NonCopyable {
  public:
   explicit ContextScope(CUcontext context);
   ~ContextScope();
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
 
  private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+std::unique_ptr<Streams> make_cuda_streams(int ordinal, CUcontext context);
+
 }  // namespace tmsi
 
 #define TMSI_CALL(name, ...) ::tmsi::check(::tmsi::driver().name(__VA_ARGS__), "cu" #name)
+
+// The same, in a class whose `context_` is made current for the call.
+#define TMSI_ON_DEVICE(...) (ContextScope(context_), TMSI_CALL(__VA_ARGS__))

@@ -1,66 +1,34 @@
-// Owners of a device's address ranges and physical memory.
+// A device's memory. handles.h has the owners through which the rest of the core uses it.
 #pragma once
 
-#include "device/device.h"
-#include "support/error.h"
+#include "support/pages.h"
 
 namespace tmsi {
 
-class Reservation {
- public:
-  Reservation(Device& owner, size_t bytes)
-      : device(owner), size(bytes), address(owner.reserve(bytes)) {}
-  ~Reservation() {
-    insist([&] { device.unreserve(address, size); });
-  }
-  Reservation(const Reservation&) = delete;
-  Reservation& operator=(const Reservation&) = delete;
+using Handle = uint64_t;  // of physical memory
 
-  Device& device;
-  const size_t size;
-  const Address address;
-};
+struct Memory {
+  virtual ~Memory() = default;
 
-// Physical memory, mapped into a reservation. No work may be using it when it goes.
-class Mapping {
- public:
-  Mapping(Device& device, Address at, size_t bytes)
-      : address(at), size(bytes), device_(device), handle_(device.create(bytes)) {
-    try {
-      show();
-    } catch (...) {
-      release();
-      throw;
-    }
-  }
-  ~Mapping() {
-    insist([&] { hide(); });
-    release();
-  }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
+  // Addresses and sizes are whole chunks. Contents survive `unmap`; only `release` loses them.
+  virtual Address reserve(size_t size) = 0;
+  virtual void unreserve(Address address, size_t size) = 0;
+  virtual Handle create(size_t size) = 0;
+  virtual void release(Handle handle, size_t size) = 0;
+  virtual void map(Address address, size_t size, Handle handle) = 0;
+  virtual void unmap(Address address, size_t size) = 0;
+  virtual size_t free_bytes() = 0;
+  // Waits for all of this process's work on the device, so that none is using any memory.
+  virtual void synchronize() = 0;
 
-  // Hidden memory is unmapped but intact, which lets a pause that fails half way turn back.
-  void hide() {
-    if (shown_) device_.unmap(address, size);
-    shown_ = false;
-  }
-  void show() {
-    if (!shown_) device_.map(address, size, handle_);
-    shown_ = true;
-  }
+  // What cudaMalloc gives: memory of any size that cannot be paused, and that CUDA IPC can export.
+  virtual Address allocate_ordinary(size_t size) = 0;
+  virtual void free_ordinary(Address address) = 0;
 
-  const Address address;
-  const size_t size;
-
- private:
-  void release() noexcept {
-    insist([&] { device_.release(address, size, handle_); });
-  }
-
-  Device& device_;
-  const Handle handle_;
-  bool shown_ = false;
+  // Pinning lets the device read and write host memory. `pin` returns false if it is refused.
+  virtual bool pin(char* memory, size_t size) = 0;
+  virtual void unpin(char* memory) = 0;
+  virtual Address device_address(char* pinned) = 0;  // of the start of a pinned range
 };
 
 }  // namespace tmsi

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "kernel_source.h"
+#include "support/cleanup.h"
 #include "support/error.h"
 
 namespace tmsi::nvrtc {
@@ -54,7 +55,9 @@ std::string compile(int architecture) {
   const char* header_name = "format.h";
   void* program = nullptr;
   call("nvrtcCreateProgram", &program, kKernelSource, "kernels.cu", 1, &header, &header_name);
-  const auto destroy = [](void** made) { insist([&] { call("nvrtcDestroyProgram", made); }); };
+  const auto destroy = [](void** made) {
+    retry_or_warn([&] { call("nvrtcDestroyProgram", made); });
+  };
   const std::unique_ptr<void*, decltype(destroy)> owner(&program, destroy);
 
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);

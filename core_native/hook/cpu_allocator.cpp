@@ -29,8 +29,9 @@ void* routed_alloc(size_t size) {
   if (current_zone >= 0 && size > 0 && !registry::forked()) {
     void* memory = nullptr;
     if (tmsi_alloc(current_zone, TMSI_CPU, size, &memory) == TMSI_OK) return memory;
-    // torch expects memory or an exception of its own, so its allocator has the last word.
-    warn(std::string("a CPU tensor is outside its region, because ") + tmsi_last_error());
+    // torch expects memory or an exception of its own, so its own allocator gets the request.
+    warn(std::string("a CPU tensor was allocated outside its region, because ") +
+         tmsi_last_error());
   }
   return torch_alloc(size);
 }
@@ -40,14 +41,14 @@ void routed_free(void* memory) {
   if (!registry::forked()) tmsi_free(memory);
 }
 
-struct Slot {
+struct TableEntry {
   void** place;
   bool read_only;
 };
 
 struct Search {
   const char* symbol;
-  std::vector<Slot> slots;
+  std::vector<TableEntry> entries;
 };
 
 struct Tables {
@@ -74,21 +75,20 @@ Tables read_tables(const dl_phdr_info& object, const ElfW(Dyn) * entry) {
 
 Address page_of(Address address) { return address & ~static_cast<Address>(getpagesize() - 1); }
 
-int find_slots(dl_phdr_info* object, size_t, void* context) {
+int find_entries(dl_phdr_info* object, size_t, void* context) {
   if (!std::strstr(object->dlpi_name, "libc10.so") && !std::strstr(object->dlpi_name, "libtorch")) {
     return 0;
   }
   Tables tables;
-  Address sealed_from = 0;
-  Address sealed_to = 0;
+  Address read_only_from = 0, read_only_to = 0;
   for (size_t i = 0; i < object->dlpi_phnum; ++i) {
     const ElfW(Phdr) & header = object->dlpi_phdr[i];
     const Address start = object->dlpi_addr + header.p_vaddr;
     if (header.p_type == PT_DYNAMIC) {
       tables = read_tables(*object, reinterpret_cast<const ElfW(Dyn)*>(start));
     } else if (header.p_type == PT_GNU_RELRO) {
-      sealed_from = page_of(start);
-      sealed_to = page_of(start + header.p_memsz);
+      read_only_from = page_of(start);
+      read_only_to = page_of(start + header.p_memsz);
     }
   }
   Search& search = *static_cast<Search*>(context);
@@ -101,8 +101,8 @@ int find_slots(dl_phdr_info* object, size_t, void* context) {
         continue;
       }
       const Address place = object->dlpi_addr + relocations[i].r_offset;
-      search.slots.push_back(
-          {reinterpret_cast<void**>(place), place >= sealed_from && place < sealed_to});
+      search.entries.push_back(
+          {reinterpret_cast<void**>(place), place >= read_only_from && place < read_only_to});
     }
   }
   return 0;
@@ -114,14 +114,14 @@ int find_slots(dl_phdr_info* object, size_t, void* context) {
 
 void redirect(const char* symbol, void* replacement) {
   Search search = {symbol, {}};
-  dl_iterate_phdr(find_slots, &search);
-  if (search.slots.empty()) fail(std::string("nothing links to ") + symbol);
-  for (const Slot& slot : search.slots) {
-    char* page = pointer(page_of(address_of(slot.place)));
-    if (slot.read_only && mprotect(page, 1, PROT_READ | PROT_WRITE) != 0)
+  dl_iterate_phdr(find_entries, &search);
+  if (search.entries.empty()) fail(std::string("nothing links to ") + symbol);
+  for (const TableEntry& entry : search.entries) {
+    char* page = pointer(page_of(address_of(entry.place)));
+    if (entry.read_only && mprotect(page, 1, PROT_READ | PROT_WRITE) != 0)
       fail(describe_errno(errno));
-    __atomic_store_n(slot.place, replacement, __ATOMIC_RELEASE);
-    if (slot.read_only) mprotect(page, 1, PROT_READ);
+    __atomic_store_n(entry.place, replacement, __ATOMIC_RELEASE);
+    if (entry.read_only) mprotect(page, 1, PROT_READ);
   }
 }
 
@@ -137,7 +137,7 @@ void hook_cpu_allocator() {
   torch_alloc = reinterpret_cast<decltype(torch_alloc)>(dlsym(c10, kAllocSymbol));
   torch_free = reinterpret_cast<decltype(torch_free)>(dlsym(c10, kFreeSymbol));
   if (!torch_alloc || !torch_free) fail("libc10.so lacks alloc_cpu or free_cpu");
-  // Frees first, so that none of our memory can reach the wrong one.
+  // free_cpu first, so that none of our memory can reach torch's own.
   redirect(kFreeSymbol, reinterpret_cast<void*>(routed_free));
   redirect(kAllocSymbol, reinterpret_cast<void*>(routed_alloc));
   hooked = true;

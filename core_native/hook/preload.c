@@ -29,7 +29,7 @@ static struct {
   __typeof__(tmsi_free)* free; /* set last */
 } core;
 
-/* The same words as in settings.py, which reports any that mean neither on nor off. */
+/* Accepts the same words as settings.py, which is where an invalid value is reported. */
 static int is_on(const char* variable) {
   static const char* const words[] = {"1", "true", "t", "yes", "y", "on"};
   const char* value = getenv(variable);
@@ -106,9 +106,9 @@ static int to_cuda_error(tmsi_status status) {
 static tmsi_status default_zone(int32_t* zone) {
   int32_t tag = 0;
   const tmsi_status status = core.tag("default", &tag);
-  *zone = TMSI_ZONE(tag, is_on("TMS_INIT_ENABLE_DISK_BACKUP")  ? TMSI_KEEP_DISK
-                         : is_on("TMS_INIT_ENABLE_CPU_BACKUP") ? TMSI_KEEP_HOST
-                                                               : TMSI_KEEP_NONE);
+  *zone = TMSI_ZONE(tag, is_on("TMS_INIT_ENABLE_DISK_BACKUP")  ? TMSI_KIND_DISK
+                         : is_on("TMS_INIT_ENABLE_CPU_BACKUP") ? TMSI_KIND_HOST
+                                                               : TMSI_KIND_NONE);
   return status;
 }
 
@@ -118,15 +118,11 @@ TMSI_API int32_t tmsi_hook_managed(void) {
 
 /* Each returns what this thread had before. */
 TMSI_API int32_t tmsi_hook_swap_managed(int32_t managed) {
-  const int32_t before = thread_managed;
-  thread_managed = managed;
-  return before;
+  return __atomic_exchange_n(&thread_managed, managed, __ATOMIC_RELAXED);
 }
 
 TMSI_API int32_t tmsi_hook_swap_zone(int32_t zone) {
-  const int32_t before = thread_zone;
-  thread_zone = zone;
-  return before;
+  return __atomic_exchange_n(&thread_zone, zone, __ATOMIC_RELAXED);
 }
 
 TMSI_API int cudaMalloc(void** memory, size_t size) {
@@ -157,7 +153,7 @@ TMSI_API int cudaFree(void* memory) {
   if (memory && __atomic_load_n(&core.free, __ATOMIC_ACQUIRE)) {
     const tmsi_status status = core.free(memory);
     if (status == TMSI_INVALID) return INVALID_VALUE;
-    /* This is also the way of frees after the driver has shut down, which must make no noise. */
+    /* Nothing is printed, because frees also fail at exit, after the driver has shut down. */
     if (status != TMSI_NOT_OURS) return status == TMSI_OK ? SUCCESS : UNKNOWN;
   }
   int (*plain)(void*) = RUNTIME("cudaFree", void*);

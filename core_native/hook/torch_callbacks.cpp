@@ -4,19 +4,18 @@
 #include <utility>
 
 #include "device/device.h"
-#include "support/error.h"
-#include "tmsi.h"
 
 namespace {
 
 constexpr int32_t kZones = TMSI_MAX_TAGS * TMSI_ZONES_PER_TAG;
 
-// torch turns null into its own out-of-memory error, which would hide any other cause.
+// torch reports null as its own out-of-memory error, so any other cause is logged here.
 __attribute__((noinline)) void* allocate(size_t size, int device, int32_t zone) noexcept {
   void* memory = nullptr;
   const tmsi_status status = tmsi_alloc(zone, device, size, &memory);
   if (status != TMSI_OK && status != TMSI_OUT_OF_MEMORY && status != TMSI_FORKED) {
-    tmsi::insist([] { tmsi::warn(std::string("an allocation failed: ") + tmsi_last_error()); });
+    tmsi::retry_or_warn(
+        [] { tmsi::warn(std::string("an allocation failed: ") + tmsi_last_error()); });
   }
   return memory;
 }
@@ -32,14 +31,15 @@ void release(void* memory, size_t /*size*/, int /*device*/, void* /*stream*/) no
 
 void* allocate_ordinary(size_t size, int device, void* /*stream*/) noexcept {
   try {
-    return tmsi::pointer(tmsi::Device::get(device).allocate_ordinary(size));
+    return tmsi::pointer(tmsi::Device::get(device).memory->allocate_ordinary(size));
   } catch (const std::exception&) {
     return nullptr;
   }
 }
 
 void release_ordinary(void* memory, size_t /*size*/, int device, void* /*stream*/) noexcept {
-  tmsi::insist([&] { tmsi::Device::get(device).free_ordinary(tmsi::address_of(memory)); });
+  tmsi::retry_or_warn(
+      [&] { tmsi::Device::get(device).memory->free_ordinary(tmsi::address_of(memory)); });
 }
 
 template <int32_t... kZone>

@@ -1,7 +1,8 @@
 /* The C interface of the native core. It is private to the Python package that bundles it.
  *
  * Every function may be called from any thread, and none calls back into its caller. A call that
- * fails has changed nothing that a caller can lose, and leaves its reason in tmsi_last_error().
+ * fails loses no contents, and leaves its reason in tmsi_last_error().
+ * docs/architecture.md has a glossary.
  */
 #ifndef TMSI_H
 #define TMSI_H
@@ -24,7 +25,7 @@ typedef enum {
   TMSI_OK = 0,
   TMSI_INVALID = 1,
   TMSI_OUT_OF_MEMORY = 2,
-  TMSI_BACKUP = 3,
+  TMSI_BACKUP_FAILED = 3,
   TMSI_DRIVER = 4,
   TMSI_FORKED = 5,
   TMSI_NOT_OURS = 6,
@@ -32,22 +33,22 @@ typedef enum {
   TMSI_INTERNAL = 8,
 } tmsi_status;
 
-/* Where contents wait during a pause. */
+/* Where contents are stored during a pause. */
 typedef enum {
-  TMSI_KEEP_AS_ALLOCATED = -1, /* only in a tmsi_request */
-  TMSI_KEEP_NONE = 0,
-  TMSI_KEEP_HOST = 1,
-  TMSI_KEEP_DISK = 2,
-  TMSI_KEEP_GRAPH = 3, /* only in a zone: NONE until tmsi_keep_graphs(), then HOST */
-} tmsi_keep;
+  TMSI_KIND_AS_ALLOCATED = -1, /* only in a tmsi_request: the kind of each segment's zone */
+  TMSI_KIND_NONE = 0,
+  TMSI_KIND_HOST = 1,
+  TMSI_KIND_DISK = 2,
+  TMSI_KIND_GRAPH = 3, /* only in a zone: NONE until tmsi_keep_graphs(), then HOST */
+} tmsi_backup_kind;
 
-/* A zone is a tag and a tmsi_keep in one number. */
+/* A zone is a tag and a backup kind in one number. */
 #define TMSI_ZONES_PER_TAG 4
-#define TMSI_ZONE(tag, keep) ((tag) * TMSI_ZONES_PER_TAG + (keep))
+#define TMSI_ZONE(tag, kind) ((tag) * TMSI_ZONES_PER_TAG + (kind))
 
 typedef struct {
   int32_t tag;
-  int32_t keep;
+  int32_t kind; /* a tmsi_backup_kind */
 } tmsi_request;
 
 typedef struct {
@@ -56,16 +57,16 @@ typedef struct {
 } tmsi_range;
 
 typedef struct {
-  const char* folder;  /* for disk backups */
-  uint64_t host_limit; /* for all tags together; UINT64_MAX for none */
-  int32_t skip_unchanged;
-  int32_t pack;
-  int32_t pin;
-  int32_t retain;
-  int32_t poison;
+  const char* folder;     /* for disk backups */
+  uint64_t host_limit;    /* for all tags together; UINT64_MAX for none */
+  int32_t skip_unchanged; /* do not copy chunks that the backup has already */
+  int32_t pack;           /* pack chunks, and store none that is all zeros */
+  int32_t pin;            /* pin host backups */
+  int32_t retain;         /* hold on to backups after a resume */
+  int32_t poison;         /* at a resume, fill what has no backup with NaN */
 } tmsi_options;
 
-/* Bytes of contents dealt with so far. Another thread may read it during the call. May be null. */
+/* A transfer's progress, in bytes. Another thread may read it during the call. May be null. */
 typedef struct {
   uint64_t done;
   uint64_t total;
@@ -76,10 +77,10 @@ typedef struct {
   uint64_t device_bytes;
   uint64_t host_bytes;
   uint64_t disk_bytes;
-  uint64_t last_move_bytes;
-  uint64_t cpu_bytes; /* the part of device_bytes that the CPU backend holds */
+  uint64_t last_move_bytes; /* copied by the last pause or resume */
+  uint64_t cpu_bytes;       /* the part of device_bytes that the CPU backend holds */
   int32_t paused;
-  int32_t undefined;
+  int32_t undefined; /* the last pause dropped some contents */
 } tmsi_stats;
 
 typedef struct {
@@ -90,11 +91,12 @@ typedef struct {
   int32_t paused;
 } tmsi_segment;
 
-/* Messages. The strings belong to the calling thread and last until its next such call. */
+/* The last error, and log messages. The strings belong to the calling thread and last until its
+ * next such call. */
 TMSI_API const char* tmsi_last_error(void);
 TMSI_API const char* tmsi_next_note(int32_t* is_warning); /* null when there is none */
 
-/* Fails in a fork of a process that had tags, as every call that needs a tag does. */
+/* Fails in a child that was forked after the first tag was made, as do all calls that use tags. */
 TMSI_API tmsi_status tmsi_require_owner(void);
 
 /* Tags. Ids count up from 0, and a name always gives the same id. */
@@ -106,12 +108,13 @@ TMSI_API tmsi_status tmsi_keep_graphs(int32_t tag);
 /* Memory. tmsi_free waits for the device, as cudaFree does. */
 TMSI_API tmsi_status tmsi_alloc(int32_t zone, int32_t device, size_t size, void** address);
 TMSI_API tmsi_status tmsi_free(void* address);
-TMSI_API void tmsi_set_margin(uint64_t bytes);
+TMSI_API void tmsi_set_margin(uint64_t bytes); /* of each GPU, which tmsi_alloc leaves free */
 TMSI_API tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count);
 TMSI_API tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment);
-TMSI_API int32_t tmsi_owns(uint64_t address); /* waits for no move */
+TMSI_API int32_t tmsi_owns(uint64_t address); /* never waits for a transfer */
 
-/* Moves. Each is all-or-nothing over its tags. Whole chunks inside `discard` are not kept. */
+/* Transfers. Each succeeds for all its tags or for none. Chunks that lie wholly inside `discard`
+ * get no backup. tmsi_prepare takes the host memory and disk space that a pause would need. */
 TMSI_API tmsi_status tmsi_pause(const tmsi_request* requests, size_t count,
                                 const tmsi_range* discard, size_t discard_count,
                                 const tmsi_options* options, tmsi_meter* meter);
@@ -120,8 +123,8 @@ TMSI_API tmsi_status tmsi_resume(const int32_t* tags, size_t count, const tmsi_o
 TMSI_API tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count,
                                   const tmsi_options* options);
 
-/* The backup from the last pause. A view needs an unpacked backup in host memory, and keeps it
- * mapped until its lease is ended. */
+/* The backup from the last pause. `view` is null unless the backup is in host memory and was made
+ * without `pack`. It stays valid until its lease is ended. */
 TMSI_API tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination);
 TMSI_API tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** lease);
 TMSI_API void tmsi_backup_end_lease(void* lease);
@@ -131,7 +134,7 @@ TMSI_API tmsi_status tmsi_set_nvrtc(const char* library);
 TMSI_API tmsi_status tmsi_warm(int32_t device);
 
 /* torch. The callbacks have the signatures that CUDAPluggableAllocator takes. Those of
- * TMSI_ORDINARY give what cudaMalloc does, whatever torch's settings are. */
+ * TMSI_ORDINARY give plain cudaMalloc memory, even if torch is set to use expandable segments. */
 #define TMSI_ORDINARY (-1)
 TMSI_API void* tmsi_torch_alloc_callback(int32_t zone);
 TMSI_API void* tmsi_torch_free_callback(int32_t zone);
@@ -148,7 +151,7 @@ TMSI_API tmsi_status tmsi_archive_read(tmsi_archive* archive, const uint64_t* ad
                                        size_t count, int32_t device, tmsi_meter* meter);
 TMSI_API void tmsi_archive_close(tmsi_archive* archive);
 
-/* Probes. None makes a CUDA context. */
+/* Questions about the machine. None makes a CUDA context. */
 TMSI_API tmsi_status tmsi_probe_driver(int32_t* version, int32_t* device_count);
 TMSI_API tmsi_status tmsi_probe_device(int32_t device, char* name, size_t capacity,
                                        int32_t* has_virtual_memory);

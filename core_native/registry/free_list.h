@@ -13,7 +13,7 @@ class FreeList {
  public:
   size_t bytes() const { return bytes_; }
 
-  // The lowest place that fits.
+  // Returns the lowest address at which `size` bytes fit.
   std::optional<Address> take(size_t size) noexcept {
     if (size > bytes_) return std::nullopt;
     for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
@@ -43,7 +43,7 @@ class FreeList {
   }
 
  private:
-  std::map<Address, Address> holes_;  // end -> start, so that taking from the start keeps the key
+  std::map<Address, Address> holes_;  // end -> start, so that take() never changes a key
   size_t bytes_ = 0;
 };
 

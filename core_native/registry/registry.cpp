@@ -35,13 +35,6 @@ Entry find(Address address) {
   return after->second;
 }
 
-void check_name(const std::string& name) {
-  if (name.empty() || name.size() > TMSI_MAX_TAG_BYTES) {
-    throw Error(TMSI_INVALID, "a tag has 1 to " + std::to_string(TMSI_MAX_TAG_BYTES) +
-                                  " bytes of UTF-8, not " + std::to_string(name.size()));
-  }
-}
-
 }  // namespace
 
 bool forked() { return is_forked; }
@@ -54,7 +47,10 @@ void require_not_forked() {
 }
 
 Tag& tag_named(const std::string& name) {
-  check_name(name);
+  if (name.empty() || name.size() > TMSI_MAX_TAG_BYTES) {
+    throw Error(TMSI_INVALID, "a tag has 1 to " + std::to_string(TMSI_MAX_TAG_BYTES) +
+                                  " bytes of UTF-8, not " + std::to_string(name.size()));
+  }
   std::lock_guard lock(mutex);
   Tag** end = tags + count;
   Tag** found = std::find_if(tags, end, [&](const Tag* known) { return known->name == name; });
@@ -75,12 +71,12 @@ Tag& tag(int id) {
 
 int tag_count() { return count; }
 
-void enter(Tag& owner, Span& span) {
+void add_span(Tag& owner, Span& span) {
   std::lock_guard lock(mutex);
   entries[span.address()] = {span.address() + span.size(), &owner, &span};
 }
 
-void leave(Span& span) noexcept {
+void remove_span(Span& span) noexcept {
   std::lock_guard lock(mutex);
   entries.erase(span.address());
 }
@@ -90,14 +86,14 @@ bool owns(Address address) { return find(address).tag != nullptr; }
 Located::Located(Address address) : tag(find(address).tag) {
   if (tag) {
     lock = std::unique_lock(tag->mutex);
-    // Looked up again, because the span could go until the mutex was held.
+    // Looked up again, because the span may have been freed before the mutex was held.
     if (const Entry entry = find(address); entry.tag == tag) span = entry.span;
   }
   if (span) {
     auto after = span->segments().upper_bound(address);
     if (after != span->segments().begin()) std::tie(segment, size) = *--after;
   }
-  if (address >= segment + size) throw Error(TMSI_NOT_OURS, "this memory is in no region");
+  if (address >= segment + size) throw Error(TMSI_NOT_OURS, kNotOurs);
 }
 
 }  // namespace tmsi::registry

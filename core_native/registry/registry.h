@@ -1,15 +1,14 @@
 // All tags, and which of them owns an address.
 #pragma once
 
-#include <mutex>
-#include <string>
-
 #include "registry/tag.h"
 
 namespace tmsi::registry {
 
-// Throws TMSI_FORKED in a child of a process that had tags. That child owns none of the memory, and
-// its copies of our locks may be held by threads that it does not have.
+constexpr const char* kNotOurs = "this memory was not allocated in a region";
+
+// Throws TMSI_FORKED in a child that was forked after the first tag was made. That child owns none
+// of the memory, and its copies of our locks may be held by threads that it does not have.
 void require_not_forked();
 bool forked();
 
@@ -18,14 +17,14 @@ Tag& tag_named(const std::string& name);
 Tag& tag(int id);
 int tag_count();
 
-// The caller holds the tag's mutex.
-void enter(Tag& tag, Span& span);
-void leave(Span& span) noexcept;
+// Makes a span's addresses known, or forgets them. The caller holds the tag's mutex.
+void add_span(Tag& tag, Span& span);
+void remove_span(Span& span) noexcept;
 
 // Takes no tag's mutex, so it is quick, and safe in a forked child.
 bool owns(Address address);
 
-// The segment around an address, with its tag's mutex held. Throws TMSI_NOT_OURS if there is none.
+// Finds the segment around an address, and holds its tag's mutex. Throws TMSI_NOT_OURS if none.
 struct Located {
   explicit Located(Address address);
 

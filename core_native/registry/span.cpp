@@ -4,8 +4,8 @@
 
 namespace tmsi {
 
-Span::Span(Device& device, size_t size, tmsi_keep how, bool is_shared)
-    : keep(how), shared(is_shared), range_(device, size), users_(size / kChunk) {}
+Span::Span(Device& device, size_t size, tmsi_backup_kind backup_kind, bool is_shared)
+    : kind(backup_kind), shared(is_shared), range_(device, size), users_(size / kChunk) {}
 
 size_t Span::mapped_bytes() const {
   size_t bytes = 0;
@@ -18,9 +18,14 @@ bool Span::in_use(Address chunk) const {
   return index < users_.size() && users_[index] > 0;
 }
 
+ChunkSet Span::used_chunks(const Extent& extent) const {
+  ChunkSet used;
+  for (size_t i = 0; i < kExtentChunks; ++i) used[i] = in_use(extent.chunk_address(i));
+  return used;
+}
+
 size_t Span::used_bytes() const {
-  return (users_.size() - static_cast<size_t>(std::count(users_.begin(), users_.end(), 0))) *
-         kChunk;
+  return size() - static_cast<size_t>(std::count(users_.begin(), users_.end(), 0)) * kChunk;
 }
 
 void Span::count_users(Address segment, size_t size, int change) noexcept {
@@ -86,23 +91,21 @@ void Span::remove(Address segment) {
   segments_.erase(segment);
   segment_bytes_ -= size;
   count_users(segment, size, -1);
-  if (!backup || segments_.empty()) return;  // an empty span goes whole
-  for (Block& block : backup->blocks) {
-    bool needed = false;
-    for (size_t i = 0; i < kBlockChunks; ++i) needed |= in_use(block.chunk_address(i));
-    if (!needed) block.clear();
+  if (!backup || segments_.empty()) return;  // the caller destroys an empty span
+  for (Extent& extent : backup->extents) {
+    if (used_chunks(extent).none()) extent.clear();
   }
 }
 
-void Span::hide() {
-  for (auto& entry : slabs_) entry.second.memory.hide();
+void Span::unmap() {
+  for (auto& entry : slabs_) entry.second.mapping.unmap();
 }
 
-void Span::show() noexcept {
-  for (auto& entry : slabs_) insist([&] { entry.second.memory.show(); });
+void Span::remap() noexcept {
+  for (auto& entry : slabs_) retry_or_warn([&] { entry.second.mapping.map(); });
 }
 
-void Span::map() {
+void Span::map_new_memory() {
   for (Address start = address(); start < address() + size(); start += kChunk) {
     Address end = start;
     while (in_use(end)) end += kChunk;

@@ -13,12 +13,12 @@ constexpr size_t kLargestSmall = 32 * kMiB;
 constexpr size_t kSharedSpan = 128 * kMiB;
 constexpr size_t kLargestSegment = size_t{1} << 46;
 
-// A new slab is larger than asked for by at most this share of the small segments so far.
+// To save driver calls, a new slab may be as large as this fraction (1/16) of the small segments.
 constexpr size_t kLookAheadShare = 16;
 
 void require_margin(Device& device, size_t size, size_t margin) {
-  if (margin == 0 || device.ordinal == TMSI_CPU) return;
-  const size_t free = device.free_bytes();
+  if (margin == 0 || device.is_cpu()) return;
+  const size_t free = device.memory->free_bytes();
   if (free >= size && free - size >= margin) return;
   throw Error(TMSI_OUT_OF_MEMORY, describe_bytes(size) + " would cut into the margin of " +
                                       describe_bytes(margin) + " on " + device.name());
@@ -26,19 +26,20 @@ void require_margin(Device& device, size_t size, size_t margin) {
 
 }  // namespace
 
-Address Tag::allocate(Device& device, tmsi_keep keep, size_t size, size_t margin) {
-  if (size > kLargestSegment) throw Error(TMSI_OUT_OF_MEMORY, "no device is that large");
+Address Tag::allocate(Device& device, tmsi_backup_kind kind, size_t size, size_t margin) {
+  if (size > kLargestSegment)
+    throw Error(TMSI_OUT_OF_MEMORY, describe_bytes(size) + " is more than any device has");
   size = round_up(size, kAlignment);
-  if (size <= kLargestSmall) return allocate_small(device, keep, size, margin);
+  if (size <= kLargestSmall) return allocate_small(device, kind, size, margin);
   require_margin(device, size, margin);
-  return allocate_in_new_span(device, keep, size, round_up(size, kChunk));
+  return allocate_in_new_span(device, kind, size, round_up(size, kChunk));
 }
 
-Address Tag::allocate_small(Device& device, tmsi_keep keep, size_t size, size_t margin) {
+Address Tag::allocate_small(Device& device, tmsi_backup_kind kind, size_t size, size_t margin) {
   std::vector<Span*> candidates;
   size_t small_bytes = 0;
   for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
-    if (!span->shared || span->paused || span->keep != keep || &span->device() != &device) continue;
+    if (!span->shared || span->paused || span->kind != kind || &span->device() != &device) continue;
     if (const auto segment = span->place(size)) return *segment;
     small_bytes += span->segment_bytes();
     if (span->size() - span->segment_bytes() >= size) candidates.push_back(&*span);
@@ -48,7 +49,7 @@ Address Tag::allocate_small(Device& device, tmsi_keep keep, size_t size, size_t 
     for (Span* span : candidates) {
       if (const auto segment = span->place_in_new_slab(size, slab_size)) return *segment;
     }
-    return allocate_in_new_span(device, keep, size, slab_size);
+    return allocate_in_new_span(device, kind, size, slab_size);
   };
   const size_t least = round_up(size, kChunk);
   const size_t ahead = std::min(small_bytes / kLookAheadShare, kLargestSmall) / least * least;
@@ -60,24 +61,25 @@ Address Tag::allocate_small(Device& device, tmsi_keep keep, size_t size, size_t 
   return in_new_slab(least);
 }
 
-Address Tag::allocate_in_new_span(Device& device, tmsi_keep keep, size_t size, size_t slab_size) {
+Address Tag::allocate_in_new_span(Device& device, tmsi_backup_kind kind, size_t size,
+                                  size_t slab_size) {
   const bool shared = size <= kLargestSmall;
   std::list<Span> fresh;
-  Span& span = fresh.emplace_back(device, shared ? kSharedSpan : slab_size, keep, shared);
+  Span& span = fresh.emplace_back(device, shared ? kSharedSpan : slab_size, kind, shared);
   const Address segment = span.place_in_new_slab(size, slab_size).value();
-  registry::enter(*this, span);
+  registry::add_span(*this, span);
   spans.splice(spans.end(), fresh);
   return segment;
 }
 
 void Tag::free(Span& span, Address segment) {
-  if (!span.paused && !insist([&] { span.device().synchronize(); })) {
+  if (!span.paused && !retry_or_warn([&] { span.device().memory->synchronize(); })) {
     throw Error(TMSI_DRIVER,
                 "memory was not freed, because " + span.device().name() + " has failed");
   }
   span.remove(segment);
   if (!span.segments().empty()) return;
-  registry::leave(span);
+  registry::remove_span(span);
   spans.remove_if([&](const Span& other) { return &other == &span; });
 }
 
@@ -86,7 +88,7 @@ void Tag::publish_stats() noexcept {
   for (const Span& span : spans) {
     now.size_bytes += span.segment_bytes();
     now.device_bytes += span.mapped_bytes();
-    if (span.device().ordinal == TMSI_CPU) now.cpu_bytes += span.mapped_bytes();
+    if (span.device().is_cpu()) now.cpu_bytes += span.mapped_bytes();
     if (!span.backup) continue;
     now.host_bytes += span.backup->host_bytes();
     now.disk_bytes += span.backup->disk_bytes();
@@ -99,9 +101,9 @@ void Tag::publish_stats() noexcept {
 }
 
 tmsi_stats Tag::stats() {
-  // Anything but a move lets go of the mutex soon, and leaves nothing published.
+  // Only a transfer holds the mutex for long, and it publishes the figures first.
   std::unique_lock lock(mutex, std::try_to_lock);
-  while (!lock.owns_lock() && !moving) {
+  while (!lock.owns_lock() && !in_transfer) {
     std::this_thread::yield();
     lock.try_lock();
   }

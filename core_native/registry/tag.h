@@ -1,4 +1,4 @@
-// Memory that is paused and resumed together.
+// A tag is a name for memory that is paused and resumed together.
 #pragma once
 
 #include <atomic>
@@ -17,19 +17,19 @@ class Tag {
   const int id;
   const std::string name;
   std::atomic<bool> keeps_graphs{false};
-  std::atomic<bool> moving{false};
+  std::atomic<bool> in_transfer{false};
 
-  // While a move holds the mutex, these are the figures from before it.
+  // Never waits for a transfer: during one, it returns the figures from before it.
   tmsi_stats stats();
 
-  // Held for a whole move, and for everything below. Several are taken in the order of their ids.
+  // Guards all below, and is held for a whole transfer. Take several in the order of their ids.
   // torch waits for it with its allocator's lock held, and perhaps the GIL: take neither under it.
   std::mutex mutex;
 
   // `margin` bytes of a GPU are left free.
-  Address allocate(Device& device, tmsi_keep keep, size_t size, size_t margin);
+  Address allocate(Device& device, tmsi_backup_kind kind, size_t size, size_t margin);
   void free(Span& span, Address segment);
-  void publish_stats() noexcept;
+  void publish_stats() noexcept;  // for stats() to return during a transfer
 
   std::list<Span> spans;  // oldest first
   bool paused = false;
@@ -37,8 +37,9 @@ class Tag {
   uint64_t last_move_bytes = 0;
 
  private:
-  Address allocate_small(Device& device, tmsi_keep keep, size_t size, size_t margin);
-  Address allocate_in_new_span(Device& device, tmsi_keep keep, size_t size, size_t slab_size);
+  Address allocate_small(Device& device, tmsi_backup_kind kind, size_t size, size_t margin);
+  Address allocate_in_new_span(Device& device, tmsi_backup_kind kind, size_t size,
+                               size_t slab_size);
 
   std::mutex published_mutex_;
   tmsi_stats published_{};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <optional>
 #include <vector>
 
@@ -10,57 +11,67 @@
 
 namespace tmsi {
 
-enum class Place : uint8_t { kNowhere, kZero, kHost, kDisk };
+// Where a chunk is stored. One that is all zeros needs no room.
+enum class Where : uint8_t { kNowhere, kZero, kHost, kDisk };
 
+// What a backup knows of one chunk.
 struct Chunk {
-  Place place = Place::kNowhere;
+  Where where = Where::kNowhere;
   bool hashed = false;
   uint8_t base = 0;     // of the packed exponents
   uint32_t bytes = 0;   // as stored
-  uint32_t offset = 0;  // in the block's host slot
+  uint32_t offset = 0;  // in the extent's host slot
   codec::Hash hash{};   // of the plain contents
 
-  bool stored() const { return place == Place::kHost || place == Place::kDisk; }
+  bool stored() const { return where == Where::kHost || where == Where::kDisk; }
   bool packed() const { return bytes < kChunk; }
   codec::Job job(Address plain, Address packed_at) const { return {plain, packed_at, bytes, base}; }
 };
 
-struct Block {
+using ChunkSet = std::bitset<kExtentChunks>;  // of one extent
+
+struct Extent {
   Address address = 0;
-  std::array<Chunk, kBlockChunks> chunks;
+  std::array<Chunk, kExtentChunks> chunks;
   std::optional<HostSlot> host;
   std::optional<DiskSlot> disk;
 
   Address chunk_address(size_t chunk) const { return address + chunk * kChunk; }
+  ChunkSet chunks_in(Where where) const;
   void clear() noexcept;
 };
 
-// Host memory mirrors the range: each block's slot lies at the block's own offset. So a flat
-// backup, whose chunks are plain and at their own offsets too, reads exactly like the memory it
-// came from.
+// One chunk of an extent.
+struct ChunkRef {
+  Extent* extent;
+  size_t index;
+
+  const Chunk& chunk() const { return extent->chunks[index]; }
+  Address address() const { return extent->chunk_address(index); }
+};
+
+// Each extent's host slot lies at the extent's own offset in one reservation of host pages. A
+// backup is flat if its chunks are not packed and lie at their own offsets too: it is then an exact
+// image.
 class Backup {
  public:
   Backup(Device& device, Address address, size_t size);
 
-  std::vector<Block> blocks;
+  std::vector<Extent> extents;
   bool flat = false;
-  bool viewed = false;  // its holder may write to a view, so the hashes prove nothing any more
+  bool viewed = false;  // a view can be written to, so the hashes may be out of date
 
-  HostSlot& host_slot(Block& block);
+  HostSlot& host_slot(Extent& extent);
   size_t host_bytes() const;
   size_t disk_bytes() const;
 
-  // Both throw TMSI_NO_BACKUP where part of the range was not kept. `view` gives null unless the
+  // Both throw TMSI_NO_BACKUP where part of the range has no backup. `view` gives null unless the
   // range is flat and in host memory.
-  void read(Address address, size_t size, char* destination) const;
+  void read(Address address, size_t size, char* destination);
   std::shared_ptr<char> view(Address address, size_t size);
 
  private:
-  struct Piece {
-    const Block* block;
-    size_t chunk;
-  };
-  std::vector<Piece> pieces(Address address, size_t size) const;
+  std::vector<ChunkRef> chunks_of(Address address, size_t size);
 
   Device& device_;
   const Address address_;

@@ -35,9 +35,9 @@ DiskFile::DiskFile(const std::string& folder) : folder_(folder), descriptor_(ope
 DiskFile::~DiskFile() { close(descriptor_); }
 
 void DiskFile::fail(const char* verb, const std::string& reason) const {
-  throw Error(TMSI_BACKUP, std::string("cannot ") + verb + " the backup file in '" + folder_ +
-                               "': " + reason +
-                               ". TMS_DISK_BACKUP_DIR has to name a writable folder with room");
+  throw Error(TMSI_BACKUP_FAILED,
+              std::string("cannot ") + verb + " the backup file in '" + folder_ + "': " + reason +
+                  ". TMS_DISK_BACKUP_DIR has to name a writable folder with room");
 }
 
 bool DiskFile::in_memory() const {
@@ -66,7 +66,8 @@ void DiskFile::require_room(uint64_t bytes) const {
 
 void DiskFile::reserve(uint64_t offset, uint64_t size) {
   while (fallocate(descriptor_, 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
-    // Where space cannot be reserved the write finds out, which is still before any unmapping.
+    // If space cannot be reserved, a full disk fails the write, which is still before any
+    // unmapping.
     if (errno == EOPNOTSUPP || errno == ENOSYS) return;
     if (errno != EINTR) fail("grow", describe_errno(errno));
   }
@@ -79,16 +80,16 @@ void DiskFile::give_back(uint64_t offset, uint64_t size) noexcept {
 
 // Repeats call(bytes done so far), a pread or pwrite, until all is done.
 template <typename Call>
-void DiskFile::transfer(const char* verb, size_t size, const Call& call) {
+void DiskFile::repeat(const char* verb, size_t size, const Call& call) {
   for (size_t done = 0; done < size;) {
     const bool was_direct = direct_;
-    const ssize_t moved = call(done);
-    if (moved > 0) {
-      done += static_cast<size_t>(moved);
-    } else if (moved == 0) {
+    const ssize_t count = call(done);
+    if (count > 0) {
+      done += static_cast<size_t>(count);
+    } else if (count == 0) {
       fail(verb, "it is damaged: it ends too soon");
     } else if (was_direct && (errno == EINVAL || errno == EFAULT)) {
-      // Some file systems accept O_DIRECT and then refuse each transfer.
+      // Some file systems accept O_DIRECT and then refuse each read and write.
       fcntl(descriptor_, F_SETFL, 0);
       direct_ = false;
     } else if (errno != EINTR) {
@@ -98,24 +99,25 @@ void DiskFile::transfer(const char* verb, size_t size, const Call& call) {
 }
 
 codec::Hash DiskFile::write(uint64_t offset, const char* data, size_t size) {
-  transfer("write", size, [&](size_t done) {
+  repeat("write", size, [&](size_t done) {
     return pwrite(descriptor_, data + done, size - done, static_cast<off_t>(offset + done));
   });
   return codec::hash(codec::process_key(), data, size);
 }
 
 void DiskFile::read(uint64_t offset, char* data, size_t size, const codec::Hash& checksum) {
-  transfer("read", size, [&](size_t done) {
+  repeat("read", size, [&](size_t done) {
     return pread(descriptor_, data + done, size - done, static_cast<off_t>(offset + done));
   });
   if (codec::hash(codec::process_key(), data, size) == checksum) return;
-  throw Error(TMSI_BACKUP, "the backup file in '" + folder_ + "' is damaged: the checksum of the " +
-                               describe_bytes(size) + " at offset " + std::to_string(offset) +
-                               " is wrong. If a retry fails too, drop these tensors and load them "
-                               "from their source");
+  throw Error(TMSI_BACKUP_FAILED,
+              "the backup file in '" + folder_ + "' is damaged: the checksum of the " +
+                  describe_bytes(size) + " at offset " + std::to_string(offset) +
+                  " is wrong. If a retry fails too, drop these tensors and load them "
+                  "from their source");
 }
 
-void DiskFile::settle() {
+void DiskFile::flush() {
   if (direct_) return;
   if (fdatasync(descriptor_) != 0) fail("write", describe_errno(errno));
   posix_fadvise(descriptor_, 0, 0, POSIX_FADV_DONTNEED);

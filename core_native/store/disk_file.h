@@ -1,29 +1,27 @@
-// A private file without a name, so that no end of the process, however sudden, leaves it behind.
+// A private file without a name, so that even a killed process leaves nothing behind.
 #pragma once
 
 #include <atomic>
 #include <string>
 
-#include "codec/format.h"
+#include "support/cleanup.h"
 #include "support/sizes.h"
 
 namespace tmsi {
 
-// Buffers are page-aligned; offsets and sizes are whole rows, a chunk at most for one transfer.
-// Any number of threads may transfer at once. Failures throw TMSI_BACKUP.
-class DiskFile {
+// Buffers are page-aligned. Offsets and sizes are whole rows, and a read or write is a chunk at
+// most. Any number of threads may read and write at once. Failures throw TMSI_BACKUP_FAILED.
+class DiskFile : NonCopyable {
  public:
   explicit DiskFile(const std::string& folder);
   ~DiskFile();
-  DiskFile(const DiskFile&) = delete;
-  DiskFile& operator=(const DiskFile&) = delete;
 
   const std::string& folder() const { return folder_; }
   bool direct() const { return direct_; }
   bool in_memory() const;
   uint64_t free_bytes() const;
 
-  // Throws unless `bytes` more would fit. On a file system in memory, warns, and checks that too.
+  // Throws unless `bytes` more would fit. On tmpfs it warns, and checks host memory too.
   void require_room(uint64_t bytes) const;
   void reserve(uint64_t offset, uint64_t size);
   void give_back(uint64_t offset, uint64_t size) noexcept;
@@ -32,12 +30,12 @@ class DiskFile {
   codec::Hash write(uint64_t offset, const char* data, size_t size);
   void read(uint64_t offset, char* data, size_t size, const codec::Hash& checksum);
 
-  // After buffered transfers: brings late write errors to light, and empties the page cache.
-  void settle();
+  // Without direct I/O: writes the file out, so that errors show now, and empties the page cache.
+  void flush();
 
  private:
   template <typename Call>
-  void transfer(const char* verb, size_t size, const Call& call);
+  void repeat(const char* verb, size_t size, const Call& call);
   [[noreturn]] void fail(const char* verb, const std::string& reason) const;
 
   const std::string folder_;

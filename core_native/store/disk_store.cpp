@@ -24,7 +24,7 @@ DiskSlot::DiskSlot(std::shared_ptr<DiskStore> store) : store_(std::move(store)) 
 }
 
 DiskSlot::~DiskSlot() {
-  store_->file.give_back(offset(0), kBlock);
+  store_->file.give_back(offset(0), kExtent);
   std::lock_guard lock(store_->mutex_);
   store_->taken_[index_] = false;
 }

@@ -1,4 +1,4 @@
-// Room on disk for blocks: fixed slots in one sparse file for each folder.
+// Room on disk for extents: fixed slots in one sparse file for each folder.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@ namespace tmsi {
 
 class DiskStore {
  public:
-  // The file is closed, and so gone, when its last slot is.
+  // The folder's store. Its file disappears when its last slot is destroyed.
   static std::shared_ptr<DiskStore> in(const std::string& folder);
   explicit DiskStore(const std::string& folder) : file(folder) {}
 
@@ -24,13 +24,11 @@ class DiskStore {
   std::vector<bool> taken_;
 };
 
-// Each chunk has a fixed place in the slot, so one that grows or shrinks never moves another.
-class DiskSlot {
+// Each chunk has a fixed place in the slot, so one that grows or shrinks never displaces another.
+class DiskSlot : NonCopyable {
  public:
   explicit DiskSlot(std::shared_ptr<DiskStore> store);
   ~DiskSlot();
-  DiskSlot(const DiskSlot&) = delete;
-  DiskSlot& operator=(const DiskSlot&) = delete;
 
   const DiskStore* store() const { return store_.get(); }
   size_t size(size_t chunk) const { return sizes_[chunk]; }
@@ -42,12 +40,12 @@ class DiskSlot {
   void read(size_t chunk, char* data) const;
 
  private:
-  uint64_t offset(size_t chunk) const { return index_ * kBlock + chunk * kChunk; }
+  uint64_t offset(size_t chunk) const { return index_ * kExtent + chunk * kChunk; }
 
   const std::shared_ptr<DiskStore> store_;
   size_t index_;
-  std::array<size_t, kBlockChunks> sizes_{};
-  std::array<codec::Hash, kBlockChunks> checksums_{};
+  std::array<size_t, kExtentChunks> sizes_{};
+  std::array<codec::Hash, kExtentChunks> checksums_{};
 };
 
 }  // namespace tmsi

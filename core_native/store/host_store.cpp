@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "support/error.h"
 #include "support/host_limits.h"
 
 namespace tmsi {
@@ -47,13 +46,14 @@ void HostSlot::commit() {
 void HostSlot::set_pinned(bool wanted) {
   if (!wanted) return unpin();
   if (pinned_ || committed_ == 0) return;
-  pinned_ = device_.pin(data(), committed_);
+  pinned_ = device_.memory->pin(data(), committed_);
   if (!pinned_)
-    warn("the driver refused to pin a backup of " + device_.name() + ", so it is slower");
+    warn("the driver refused to pin a backup of " + device_.name() +
+         ", so it is copied more slowly");
 }
 
 void HostSlot::unpin() noexcept {
-  if (pinned_) insist([&] { device_.unpin(data()); });
+  if (pinned_) retry_or_warn([&] { device_.memory->unpin(data()); });
   pinned_ = false;
 }
 

@@ -1,4 +1,4 @@
-// Room in host memory for blocks, counted against one budget for the process.
+// Room in host memory for extents, counted against one budget for the process.
 #pragma once
 
 #include <memory>
@@ -7,13 +7,11 @@
 
 namespace tmsi {
 
-// Up to a block of host memory at a fixed place in `pages`. Only its first bytes() are paid for.
-class HostSlot {
+// Up to an extent of host memory at a fixed place in `pages`. Only the first bytes() take memory.
+class HostSlot : NonCopyable {
  public:
   HostSlot(Device& device, std::shared_ptr<HostPages> pages, size_t offset);
   ~HostSlot();
-  HostSlot(const HostSlot&) = delete;
-  HostSlot& operator=(const HostSlot&) = delete;
 
   char* data() const { return pages_->data() + offset_; }
   size_t bytes() const { return claimed_; }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr uint64_t kSpare = 256 * kMiB;
 
-// With a newline before it, so that every line starts after one. A missing file is empty.
+// Puts a newline before the text, so that every line follows one. A missing file reads as empty.
 std::string read_file(const std::string& path) {
   char buffer[8192] = "\n";
   size_t size = 1;
@@ -69,7 +69,7 @@ uint64_t host_available_bytes(const std::string& root) {
     size_t at = memberships.find(marker);
     if (at == std::string::npos) continue;
     at += marker.size();
-    // In a container only the upper end of this path exists, so every level is tried.
+    // Any ancestor can set a limit, and a container may see only the top one, so each is tried.
     std::string path = memberships.substr(at, memberships.find('\n', at) - at);
     for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/')) {
       path.resize(end);
@@ -83,11 +83,12 @@ void require_host_memory(uint64_t bytes) {
   if (bytes == 0) return;
   const uint64_t available = host_available_bytes();
   if (bytes + kSpare <= available) return;
-  throw Error(TMSI_BACKUP, "the backup needs " + describe_bytes(bytes) +
-                               " more of host memory, and the system or the cgroup has only " +
-                               describe_bytes(available) +
-                               " left. Set TMS_HOST_LIMIT to spill to disk, and "
-                               "TMS_DISK_BACKUP_DIR to a folder on a real disk");
+  throw Error(TMSI_BACKUP_FAILED,
+              "the backup needs " + describe_bytes(bytes) +
+                  " more of host memory, and the system or the cgroup has only " +
+                  describe_bytes(available) +
+                  " left. Set TMS_HOST_LIMIT to spill to disk, and "
+                  "TMS_DISK_BACKUP_DIR to a folder on a real disk");
 }
 
 }  // namespace tmsi

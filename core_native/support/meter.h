@@ -1,4 +1,4 @@
-// Progress that the caller polls. A callback would need the GIL while we hold our locks.
+// Counts progress for the caller to poll. A callback would need the GIL while we hold our locks.
 #pragma once
 
 #include "tmsi.h"

@@ -21,8 +21,9 @@ char* map_aligned(size_t size, int protection) {
 
 HostPages::HostPages(size_t size) : data_(map_aligned(size, PROT_READ | PROT_WRITE)), size_(size) {
   if (!data_) {
-    throw Error(TMSI_BACKUP, "the system refused " + describe_bytes(size) + " of host memory: " +
-                                 describe_errno(errno) + ". Set TMS_HOST_LIMIT to spill to disk");
+    throw Error(TMSI_BACKUP_FAILED, "the system refused " + describe_bytes(size) +
+                                        " of host memory: " + describe_errno(errno) +
+                                        ". Set TMS_HOST_LIMIT to spill to disk");
   }
   madvise(data_, size_, MADV_HUGEPAGE);
   madvise(data_, size_, MADV_DONTFORK);

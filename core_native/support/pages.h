@@ -1,6 +1,7 @@
 // Anonymous host pages.
 #pragma once
 
+#include "support/cleanup.h"
 #include "support/sizes.h"
 
 namespace tmsi {
@@ -8,14 +9,12 @@ namespace tmsi {
 // Maps `size` bytes that start on a chunk boundary and cost nothing until touched. Null on failure.
 char* map_aligned(size_t size, int protection);
 
-// Memory for backups and buffers: on huge pages where the system has them, and absent from forked
-// children, since copy-on-write would part it from the pages that the GPU has pinned.
-class HostPages {
+// Memory for backups and buffers, on huge pages where the system has them. Forked children do not
+// inherit it: copy-on-write could leave this process with other pages than the GPU has pinned.
+class HostPages : NonCopyable {
  public:
   explicit HostPages(size_t size);
   ~HostPages();
-  HostPages(const HostPages&) = delete;
-  HostPages& operator=(const HostPages&) = delete;
 
   char* data() const { return data_; }
 
@@ -24,7 +23,7 @@ class HostPages {
   size_t size_;
 };
 
-// Faults the pages in. Their contents must not matter.
+// Makes the system allocate the pages now, by writing a zero into each.
 void touch(char* data, size_t size);
 
 // Gives the pages back to the system. They read as zeros afterwards.

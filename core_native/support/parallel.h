@@ -1,4 +1,4 @@
-// Short-lived worker threads. None outlives a call, so a fork between calls loses none.
+// Short-lived worker threads. None outlives a call, so a fork between calls is safe.
 #pragma once
 
 #include <sched.h>

@@ -12,12 +12,12 @@ using Address = uint64_t;
 
 constexpr size_t kMiB = size_t{1} << 20;
 
-// What is hashed, packed and placed as one. Also the size of a GPU page and of a huge host page.
+// A chunk is the unit that is hashed, packed and stored: 2 MiB, like a GPU page and a huge page.
 constexpr size_t kChunk = codec::kChunkBytes;
 
-// What is pinned as one, and moved by one kernel launch and one copy.
-constexpr size_t kBlockChunks = codec::kBatchJobs;
-constexpr size_t kBlock = kBlockChunks * kChunk;
+// An extent is 32 neighbouring chunks. It is pinned at once, and packed by one kernel launch.
+constexpr size_t kExtentChunks = codec::kBatchJobs;
+constexpr size_t kExtent = kExtentChunks * kChunk;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 

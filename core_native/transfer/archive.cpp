@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "support/error.h"
 #include "support/parallel.h"
-#include "transfer/lanes.h"
+#include "transfer/locked_streams.h"
 
 namespace tmsi {
 
@@ -34,9 +33,9 @@ void Archive::write(const std::vector<tmsi_range>& pieces, Meter meter) {
     file_.require_room(total());
     file_.reserve(0, round_up(total(), codec::kRowBytes));
     meter.expect(total());
-    const HostPages buffers(kLanes * kChunk);
-    parallel_for(checksums_.size(), kLanes, [&](size_t chunk, size_t lane) {
-      char* buffer = buffers.data() + lane * kChunk;
+    const HostPages buffers(kStreams * kChunk);
+    parallel_for(checksums_.size(), kStreams, [&](size_t chunk, size_t stream) {
+      char* buffer = buffers.data() + stream * kChunk;
       for_each_part(chunk, [&](size_t piece, size_t in_piece, size_t in_chunk, size_t size) {
         std::memcpy(buffer + in_chunk, pointer(pieces[piece].address + in_piece), size);
       });
@@ -44,7 +43,7 @@ void Archive::write(const std::vector<tmsi_range>& pieces, Meter meter) {
           file_.write(chunk * kChunk, buffer, round_up(bytes_in(chunk), codec::kRowBytes));
       meter.advance(bytes_in(chunk));
     });
-    file_.settle();
+    file_.flush();
   } catch (...) {
     file_.give_back(0, round_up(total(), kChunk));
     starts_.resize(1);
@@ -62,24 +61,24 @@ void Archive::read(const std::vector<Address>& addresses, int device, Meter mete
     if (addresses[piece]) meter.expect(starts_[piece + 1] - starts_[piece]);
   }
   // A CPU device of its own: a forked child has not inherited the shared one's buffers.
-  const std::unique_ptr<Device> cpu = make_cpu_device();
-  Device& target = device == TMSI_CPU ? *cpu : Device::get(device);
-  target.synchronize();  // the addresses may be blocks that earlier work is still using
-  const Lanes lanes(target);
-  parallel_for(checksums_.size(), kLanes, [&](size_t chunk, size_t lane) {
+  Device cpu = make_cpu_device();
+  Device& target = device == TMSI_CPU ? cpu : Device::get(device);
+  target.memory->synchronize();  // torch may have reused blocks that queued work still needs
+  const LockedStreams streams(target);
+  parallel_for(checksums_.size(), kStreams, [&](size_t chunk, size_t stream) {
     size_t wanted = 0;
     for_each_part(chunk, [&](size_t piece, size_t, size_t, size_t size) {
       if (addresses[piece]) wanted += size;
     });
     if (wanted == 0) return;
-    char* buffer = target.buffer(lane);
+    char* buffer = streams->buffer(stream);
     file_.read(chunk * kChunk, buffer, round_up(bytes_in(chunk), codec::kRowBytes),
                checksums_[chunk]);
     for_each_part(chunk, [&](size_t piece, size_t in_piece, size_t in_chunk, size_t size) {
       if (addresses[piece])
-        target.copy_in(lane, addresses[piece] + in_piece, buffer + in_chunk, size);
+        streams->copy_in(stream, addresses[piece] + in_piece, buffer + in_chunk, size);
     });
-    target.wait(lane);
+    streams->wait(stream);
     meter.advance(wanted);
   });
 }

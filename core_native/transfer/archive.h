@@ -1,4 +1,4 @@
-// Host buffers written to disk once, to be read to any device, also by forked children.
+// An archive: host buffers written to disk once, to be read to any device, also by forked children.
 #pragma once
 
 #include <vector>
@@ -13,11 +13,11 @@ class Archive {
   explicit Archive(const std::string& folder) : file_(folder) {}
 
   void write(const std::vector<tmsi_range>& pieces, Meter meter);
-  // `addresses` are the pieces' new homes, in the order in which they were written; 0 skips one.
+  // `addresses` say where each piece goes, in the order of writing. 0 skips a piece.
   void read(const std::vector<Address>& addresses, int device, Meter meter);
 
  private:
-  // Pieces lie end to end in the file, which is checksummed and moved by the chunk.
+  // Pieces lie end to end in the file, which is written, read and checksummed in chunks.
   size_t total() const { return starts_.back(); }
   size_t bytes_in(size_t chunk) const;
   template <typename Copy>

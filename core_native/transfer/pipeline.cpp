@@ -6,23 +6,25 @@
 namespace tmsi {
 namespace {
 
-// For the packed form of `chunks`, laid out from `start` as in the block's host slot.
-codec::Batch jobs(const Block& block, ChunkSet chunks, Address start) {
+// The jobs that pack or unpack `chunks`. Their packed bytes lie from `start` as in the host slot.
+codec::Batch jobs(const Extent& extent, ChunkSet chunks, Address start) {
   codec::Batch batch{};
   size_t count = 0;
-  for (size_t i = 0; i < kBlockChunks; ++i) {
-    const Chunk& chunk = block.chunks[i];
-    if (chunks[i]) batch.jobs[count++] = chunk.job(block.chunk_address(i), start + chunk.offset);
+  for (size_t i = 0; i < kExtentChunks; ++i) {
+    const Chunk& chunk = extent.chunks[i];
+    if (chunks[i]) batch.jobs[count++] = chunk.job(extent.chunk_address(i), start + chunk.offset);
   }
   return batch;
 }
 
 }  // namespace
 
-Pipeline::Pipeline(const Lanes& lanes, Direction direction, size_t needed_bytes, Meter meter)
-    : lanes_(lanes), device_(lanes.device), direction_(direction), meter_(meter) {
+Pipeline::Pipeline(const LockedStreams& streams, Direction direction, size_t needed_bytes,
+                   Meter meter)
+    : streams_(streams), device_(streams.device), direction_(direction), meter_(meter) {
   // Twice the staging, to leave room for page tables.
-  may_stage_ = needed_bytes == 0 || device_.free_bytes() >= needed_bytes + 2 * kBulkLanes * kBlock;
+  may_stage_ = needed_bytes == 0 ||
+               device_.memory->free_bytes() >= needed_bytes + 2 * kBulkStreams * kExtent;
 }
 
 bool Pipeline::has_staging() {
@@ -37,73 +39,75 @@ bool Pipeline::has_staging() {
   return may_stage_;
 }
 
-void Pipeline::add(Block& block, ChunkSet chunks) {
+void Pipeline::add(Extent& extent, ChunkSet chunks) {
   ChunkSet bulk;
-  for (size_t i = 0; i < kBlockChunks; ++i) {
-    const Chunk& chunk = block.chunks[i];
+  for (size_t i = 0; i < kExtentChunks; ++i) {
+    const Chunk& chunk = extent.chunks[i];
     if (!chunks[i] || !chunk.stored()) continue;
-    if (chunk.place == Place::kHost && block.host->pinned() && (!chunk.packed() || has_staging())) {
+    if (chunk.where == Where::kHost && extent.host->pinned() &&
+        (!chunk.packed() || has_staging())) {
       bulk.set(i);
     } else {
-      ring_.push_back({&block, i});
+      ring_.push_back({&extent, i});
     }
   }
-  if (bulk.any()) waiting_.push_back({&block, bulk});
+  if (bulk.any()) waiting_.push_back({&extent, bulk});
   feed();
 }
 
-void Pipeline::fill(const Block& block, ChunkSet chunks, unsigned char value) {
-  for (size_t first = 0; first < kBlockChunks; ++first) {
+void Pipeline::fill(const Extent& extent, ChunkSet chunks, unsigned char value) {
+  for (size_t first = 0; first < kExtentChunks; ++first) {
     size_t end = first;
-    while (end < kBlockChunks && chunks[end]) ++end;
+    while (end < kExtentChunks && chunks[end]) ++end;
     if (end > first) {
-      device_.fill(kFillLane, block.chunk_address(first), value, (end - first) * kChunk);
+      streams_->fill(kFillStream, extent.chunk_address(first), value, (end - first) * kChunk);
     }
     first = end;
   }
 }
 
 void Pipeline::feed() {
-  for (size_t lane = 0; lane < kBulkLanes && !waiting_.empty(); ++lane) {
-    if (in_flight_[lane] > 0 && !device_.idle(lane)) continue;
-    const Load load = waiting_.front();
+  for (size_t stream = 0; stream < kBulkStreams && !waiting_.empty(); ++stream) {
+    if (in_flight_[stream] > 0 && !streams_->idle(stream)) continue;
+    const auto [extent, chunks] = waiting_.front();
     waiting_.pop_front();
-    meter_.advance(std::exchange(in_flight_[lane], load.chunks.count() * kChunk));
-    start(lane, *load.block, load.chunks);
+    meter_.advance(std::exchange(in_flight_[stream], chunks.count() * kChunk));
+    start(stream, *extent, chunks);
   }
 }
 
-// Each lane owns a block of the staging.
-void Pipeline::start(size_t lane, const Block& block, ChunkSet chunks) {
+// Each stream owns an extent of the staging.
+void Pipeline::start(size_t stream, const Extent& extent, ChunkSet chunks) {
   ChunkSet packed;
-  for (size_t i = 0; i < kBlockChunks; ++i) packed[i] = chunks[i] && block.chunks[i].packed();
-  if (packed.none()) return copy(lane, block, chunks, 0);
-  const Address staging = staging_->range.address + lane * kBlock;
-  const codec::Batch batch = jobs(block, packed, staging);
-  if (direction_ == Direction::kSave) device_.pack(lane, batch, packed.count());
-  copy(lane, block, chunks, staging);
-  if (direction_ == Direction::kRestore) device_.unpack(lane, batch, packed.count());
+  for (size_t i = 0; i < kExtentChunks; ++i) packed[i] = chunks[i] && extent.chunks[i].packed();
+  if (packed.none()) return copy(stream, extent, chunks, 0);
+  const Address staging = staging_->range.address + stream * kExtent;
+  const codec::Batch batch = jobs(extent, packed, staging);
+  if (direction_ == Direction::kSave) streams_->pack(stream, batch, packed.count());
+  copy(stream, extent, chunks, staging);
+  if (direction_ == Direction::kRestore) streams_->unpack(stream, batch, packed.count());
 }
 
-// One copy for each run of chunks that is unbroken on both sides.
-void Pipeline::copy(size_t lane, const Block& block, ChunkSet chunks, Address staging) {
+// One copy for each run of chunks that is contiguous on the device and on the host.
+void Pipeline::copy(size_t stream, const Extent& extent, ChunkSet chunks, Address staging) {
   Address start = 0;
   size_t offset = 0;
   size_t size = 0;
   const auto flush = [&] {
     if (size == 0) return;
     if (direction_ == Direction::kSave) {
-      device_.copy_out(lane, block.host->data() + offset, start, size);
-    } else if (lane < kEngineLanes || !device_.has_kernels()) {
-      device_.copy_in(lane, start, block.host->data() + offset, size);
+      streams_->copy_out(stream, extent.host->data() + offset, start, size);
+    } else if (stream < kCopyEngineStreams || !streams_->has_kernels()) {
+      streams_->copy_in(stream, start, extent.host->data() + offset, size);
     } else {
-      device_.copy_by_kernel(lane, start, device_.reach(block.host->data()) + offset, size);
+      streams_->copy_by_kernel(stream, start,
+                               device_.memory->device_address(extent.host->data()) + offset, size);
     }
   };
-  for (size_t i = 0; i < kBlockChunks; ++i) {
+  for (size_t i = 0; i < kExtentChunks; ++i) {
     if (!chunks[i]) continue;
-    const Chunk& chunk = block.chunks[i];
-    const Address on_device = chunk.packed() ? staging + chunk.offset : block.chunk_address(i);
+    const Chunk& chunk = extent.chunks[i];
+    const Address on_device = chunk.packed() ? staging + chunk.offset : extent.chunk_address(i);
     if (on_device != start + size || chunk.offset != offset + size) {
       flush();
       start = on_device;
@@ -117,8 +121,8 @@ void Pipeline::copy(size_t lane, const Block& block, ChunkSet chunks, Address st
 
 void Pipeline::finish() {
   for (feed(); !waiting_.empty(); feed()) std::this_thread::yield();
-  move_by_ring(lanes_, direction_, ring_, meter_);
-  lanes_.wait();
+  copy_by_ring(streams_, direction_, ring_, meter_);
+  for (size_t stream = 0; stream < kStreams; ++stream) streams_->wait(stream);
   for (size_t& bytes : in_flight_) meter_.advance(std::exchange(bytes, 0));
 }
 

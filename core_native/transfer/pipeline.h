@@ -1,73 +1,65 @@
-// Moves chunks between a device and their backups, in one direction.
+// Copies chunks between a device and their backups, in one direction.
 //
-// Pinned host slots take the bulk route: a block at a time, plain chunks by direct copy and packed
-// ones through staging memory on the device, so that kernels overlap the copies. All else takes the
-// ring.
+// There are two routes. Pinned host slots take the bulk route, an extent at a time: plain chunks
+// are copied directly, and packed ones through staging memory on the device, so that kernels
+// overlap copies. Everything else takes the ring.
 #pragma once
 
-#include <array>
-#include <bitset>
 #include <deque>
 #include <optional>
-#include <vector>
 
-#include "device/memory.h"
-#include "store/backup.h"
-#include "support/meter.h"
+#include "device/handles.h"
 #include "transfer/ring.h"
 
 namespace tmsi {
 
-using ChunkSet = std::bitset<kBlockChunks>;
-
 class Pipeline {
  public:
   // Staging is taken only if it leaves `needed_bytes` of device memory free.
-  Pipeline(const Lanes& lanes, Direction direction, size_t needed_bytes, Meter meter);
-  ~Pipeline() { lanes_.drain(); }
+  Pipeline(const LockedStreams& streams, Direction direction, size_t needed_bytes, Meter meter);
+  ~Pipeline() { streams_.drain(); }
 
-  // Takes on the stored chunks among `chunks`. For one thread at a time, like all of these.
-  void add(Block& block, ChunkSet chunks);
+  // Queues the stored chunks among `chunks`. Only one thread at a time may call any of these.
+  void add(Extent& extent, ChunkSet chunks);
   // Sets device memory to a value.
-  void fill(const Block& block, ChunkSet chunks, unsigned char value);
-  // Gives each idle lane a block. Call it between other steps, to keep the link busy.
+  void fill(const Extent& extent, ChunkSet chunks, unsigned char value);
+  // Gives each idle stream an extent. Call it between other steps, to keep the link busy.
   void feed();
+  // Copies all that is left, and waits for it.
   void finish();
 
  private:
-  // While the driver wipes freed memory, copy engines bring data in at half their speed. Kernels
-  // keep theirs, which is a little lower. So the last lanes copy in by kernel, and as each lane
-  // takes a block when it is idle, the faster way gets the larger share.
-  static constexpr size_t kEngineLanes = 2;
-  static constexpr size_t kBulkLanes = 4;
-  static constexpr size_t kFillLane = kBulkLanes;
-  static_assert(kFillLane < kLanes);
-
-  struct Load {
-    const Block* block;
-    ChunkSet chunks;
-  };
+  // While the driver wipes freed memory, the GPU's copy engines bring data in at half speed. A copy
+  // kernel is a little slower than they normally are, but is not affected. So two streams use each
+  // way, and since a stream takes an extent whenever it is idle, the faster way does more.
+  static constexpr size_t kCopyEngineStreams = 2;
+  static constexpr size_t kBulkStreams = 4;
+  static constexpr size_t kFillStream = kBulkStreams;
+  static_assert(kFillStream < kStreams);
 
   struct Staging {
     explicit Staging(Device& device)
-        : range(device, kBulkLanes * kBlock), memory(device, range.address, range.size) {}
+        : range(device, kBulkStreams * kExtent),
+          memory(device, range.size),
+          mapping(memory, range.address) {}
     Reservation range;
-    Mapping memory;
+    PhysicalMemory memory;
+    Mapping mapping;
   };
 
   bool has_staging();
-  void start(size_t lane, const Block& block, ChunkSet chunks);
-  void copy(size_t lane, const Block& block, ChunkSet chunks, Address staging);
+  void start(size_t stream, const Extent& extent, ChunkSet chunks);
+  void copy(size_t stream, const Extent& extent, ChunkSet chunks, Address staging);
 
-  const Lanes& lanes_;
+  const LockedStreams& streams_;
   Device& device_;
   const Direction direction_;
   const Meter meter_;
   bool may_stage_;
   std::optional<Staging> staging_;
-  std::deque<Load> waiting_;
-  std::array<size_t, kBulkLanes> in_flight_{};  // bytes
-  std::vector<RingItem> ring_;
+  std::deque<std::pair<const Extent*, ChunkSet>> waiting_;
+  std::array<size_t, kBulkStreams> in_flight_{};  // bytes
+  std::vector<ChunkRef> ring_;
 };
 
 }  // namespace tmsi

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/phase_timer.h"
 #include "transfer/pipeline.h"
 
 namespace tmsi {
@@ -9,32 +10,26 @@ namespace {
 
 constexpr unsigned char kPoison = 0xFF;  // a NaN in every floating-point format that has one
 
-ChunkSet chunks_in(Place place, const Span& span, const Block& block) {
-  ChunkSet found;
-  for (size_t i = 0; i < kBlockChunks; ++i) {
-    found[i] = block.chunks[i].place == place && span.in_use(block.chunk_address(i));
-  }
-  return found;
-}
-
-ChunkSet stored_chunks(const Span& span, const Block& block) {
-  return chunks_in(Place::kHost, span, block) | chunks_in(Place::kDisk, span, block);
+ChunkSet stored_chunks(const Span& span, const Extent& extent) {
+  return span.used_chunks(extent) &
+         (extent.chunks_in(Where::kHost) | extent.chunks_in(Where::kDisk));
 }
 
 void count(const RestoreItem& item, Meter meter) {
-  for (const Block& block : item.span->backup->blocks) {
-    const ChunkSet stored = stored_chunks(*item.span, block);
+  for (const Extent& extent : item.span->backup->extents) {
+    const ChunkSet stored = stored_chunks(*item.span, extent);
     meter.expect(stored.count() * kChunk);
-    for (size_t i = 0; i < kBlockChunks; ++i)
-      *item.moved_bytes += stored[i] * block.chunks[i].bytes;
+    for (size_t i = 0; i < kExtentChunks; ++i)
+      *item.copied_bytes += stored[i] * extent.chunks[i].bytes;
   }
 }
 
 void refill(Pipeline& pipeline, const Span& span, Backup& backup, bool poison) {
-  for (Block& block : backup.blocks) {
-    pipeline.add(block, stored_chunks(span, block));
-    pipeline.fill(block, chunks_in(Place::kZero, span, block), 0);
-    if (poison) pipeline.fill(block, chunks_in(Place::kNowhere, span, block), kPoison);
+  for (Extent& extent : backup.extents) {
+    const ChunkSet used = span.used_chunks(extent);
+    pipeline.add(extent, stored_chunks(span, extent));
+    pipeline.fill(extent, used & extent.chunks_in(Where::kZero), 0);
+    if (poison) pipeline.fill(extent, used & extent.chunks_in(Where::kNowhere), kPoison);
   }
 }
 
@@ -42,22 +37,22 @@ void refill(Pipeline& pipeline, const Span& span, Backup& backup, bool poison) {
 
 void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes, bool poison,
              Meter meter) {
-  Phases phases("restore");
+  PhaseTimer timer("restore");
   // Spans with contents go first, so that the others are mapped while those are in flight.
-  const auto bare = std::stable_partition(items.begin(), items.end(), [](const RestoreItem& item) {
-    return item.span->backup != nullptr;
-  });
-  if (bare == items.begin() && !poison) {
-    for (const RestoreItem& item : items) item.span->map();
-    phases.end("map");
+  const auto no_backup =
+      std::stable_partition(items.begin(), items.end(),
+                            [](const RestoreItem& item) { return item.span->backup != nullptr; });
+  if (no_backup == items.begin() && !poison) {
+    for (const RestoreItem& item : items) item.span->map_new_memory();
+    timer.end("map");
     return;
   }
-  std::for_each(items.begin(), bare, [&](const RestoreItem& item) { count(item, meter); });
-  const Lanes lanes(device);
-  Pipeline pipeline(lanes, Direction::kRestore, needed_bytes, meter);
+  std::for_each(items.begin(), no_backup, [&](const RestoreItem& item) { count(item, meter); });
+  const LockedStreams streams(device);
+  Pipeline pipeline(streams, Direction::kRestore, needed_bytes, meter);
   for (const RestoreItem& item : items) {
     Span& span = *item.span;
-    span.map();
+    span.map_new_memory();
     if (span.backup) {
       refill(pipeline, span, *span.backup, poison);
     } else if (poison) {
@@ -67,9 +62,9 @@ void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes
       pipeline.feed();
     }
   }
-  phases.end("map and queue");
+  timer.end("map and queue");
   pipeline.finish();
-  phases.end("copy");
+  timer.end("copy");
 }
 
 }  // namespace tmsi

@@ -10,7 +10,7 @@ namespace tmsi {
 
 struct RestoreItem {
   Span* span;
-  uint64_t* moved_bytes;  // is increased by what crosses the link
+  uint64_t* copied_bytes;  // increased by the bytes that are copied
 };
 
 // If it throws, no work is left queued, the backups are intact, and the spans must be released.

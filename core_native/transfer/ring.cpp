@@ -10,80 +10,73 @@
 namespace tmsi {
 namespace {
 
-// A disk answers in bursts, and needs a queue deep enough to last while those chunks are handled.
+// A disk completes requests in bursts. This many keep it busy while a burst is being handled.
 constexpr size_t kDiskBuffers = 64;
 
-// The lanes' own buffers, and for one move as many more as are wanted, if the host can spare them.
-class Buffers {
+// The streams' own buffers, and extra ones up to `wanted` if the host can spare the memory.
+class Buffers : NonCopyable {
  public:
-  Buffers(const Lanes& lanes, size_t wanted) : lanes_(lanes) {
-    if (wanted <= kLanes || lanes.device.ordinal == TMSI_CPU) return;
-    const size_t bytes = (wanted - kLanes) * kChunk;
+  Buffers(const LockedStreams& streams, size_t wanted) : streams_(streams) {
+    if (wanted <= kStreams || streams.device.is_cpu()) return;
+    const size_t bytes = (wanted - kStreams) * kChunk;
     if (host_available_bytes() < 4 * bytes) return;
     more_.emplace(bytes);
     touch(more_->data(), bytes);
-    if (lanes.device.pin(more_->data(), bytes)) count_ = wanted;
+    if (memory_.pin(more_->data(), bytes)) count_ = wanted;
   }
   ~Buffers() {
-    if (count_ == kLanes) return;
-    lanes_.drain();
-    insist([&] { lanes_.device.unpin(more_->data()); });
+    if (count_ == kStreams) return;
+    streams_.drain();
+    retry_or_warn([&] { memory_.unpin(more_->data()); });
   }
-  Buffers(const Buffers&) = delete;
-  Buffers& operator=(const Buffers&) = delete;
 
   size_t count() const { return count_; }
-  char* on_host(size_t index) const { return range_of(index) + offset_of(index); }
-  Address on_device(size_t index) const {
-    return lanes_.device.reach(range_of(index)) + offset_of(index);
-  }
+  char* on_host(size_t i) const { return range_of(i) + offset_of(i); }
+  Address on_device(size_t i) const { return memory_.device_address(range_of(i)) + offset_of(i); }
 
  private:
-  char* range_of(size_t index) const {
-    return index < kLanes ? lanes_.device.buffer(0) : more_->data();
-  }
-  static size_t offset_of(size_t index) {
-    return (index < kLanes ? index : index - kLanes) * kChunk;
-  }
+  char* range_of(size_t i) const { return i < kStreams ? streams_->buffer(0) : more_->data(); }
+  static size_t offset_of(size_t i) { return (i < kStreams ? i : i - kStreams) * kChunk; }
 
-  const Lanes& lanes_;
+  const LockedStreams& streams_;
+  Memory& memory_ = *streams_.device.memory;
   std::optional<HostPages> more_;
-  size_t count_ = kLanes;
+  size_t count_ = kStreams;
 };
 
-void move_one(Device& device, Direction direction, const RingItem& item, const Buffers& buffers,
-              size_t worker) {
-  const size_t lane = worker % kLanes;
+void copy_one(const LockedStreams& streams, Direction direction, ChunkRef ref,
+              const Buffers& buffers, size_t worker) {
+  const size_t stream = worker % kStreams;
   char* buffer = buffers.on_host(worker);
-  Block& block = *item.block;
-  const Chunk& chunk = block.chunks[item.chunk];
-  const Address address = block.chunk_address(item.chunk);
-  char* on_host = chunk.place == Place::kHost ? block.host->data() + chunk.offset : nullptr;
+  const Chunk& chunk = ref.chunk();
+  const Address address = ref.address();
+  char* on_host = chunk.where == Where::kHost ? ref.extent->host->data() + chunk.offset : nullptr;
   const codec::Batch batch = {{chunk.job(address, chunk.packed() ? buffers.on_device(worker) : 0)}};
   if (direction == Direction::kSave) {
-    chunk.packed() ? device.pack(lane, batch, 1) : device.copy_out(lane, buffer, address, kChunk);
-    device.wait(lane);
-    on_host ? void(std::memcpy(on_host, buffer, chunk.bytes))
-            : block.disk->write(item.chunk, buffer);
+    if (chunk.packed()) streams->pack(stream, batch, 1);
+    if (!chunk.packed()) streams->copy_out(stream, buffer, address, kChunk);
+    streams->wait(stream);
+    if (on_host) std::memcpy(on_host, buffer, chunk.bytes);
+    if (!on_host) ref.extent->disk->write(ref.index, buffer);
   } else {
-    on_host ? void(std::memcpy(buffer, on_host, chunk.bytes))
-            : block.disk->read(item.chunk, buffer);
-    chunk.packed() ? device.unpack(lane, batch, 1) : device.copy_in(lane, address, buffer, kChunk);
-    device.wait(lane);
+    if (on_host) std::memcpy(buffer, on_host, chunk.bytes);
+    if (!on_host) ref.extent->disk->read(ref.index, buffer);
+    if (chunk.packed()) streams->unpack(stream, batch, 1);
+    if (!chunk.packed()) streams->copy_in(stream, address, buffer, kChunk);
+    streams->wait(stream);
   }
 }
 
 }  // namespace
 
-void move_by_ring(const Lanes& lanes, Direction direction, const std::vector<RingItem>& items,
-                  Meter meter) {
-  const auto on_disk = std::count_if(items.begin(), items.end(), [](const RingItem& item) {
-    return item.block->chunks[item.chunk].place == Place::kDisk;
-  });
-  // A further buffer pays for its pinning once it carries a few chunks.
-  const Buffers buffers(lanes, std::min(static_cast<size_t>(on_disk) / 4, kDiskBuffers));
+void copy_by_ring(const LockedStreams& streams, Direction direction,
+                  const std::vector<ChunkRef>& items, Meter meter) {
+  const auto on_disk = std::count_if(
+      items.begin(), items.end(), [](ChunkRef ref) { return ref.chunk().where == Where::kDisk; });
+  // Pinning an extra buffer takes time, so each has to carry at least four chunks.
+  const Buffers buffers(streams, std::min(static_cast<size_t>(on_disk) / 4, kDiskBuffers));
   parallel_for(items.size(), buffers.count(), [&](size_t i, size_t worker) {
-    move_one(lanes.device, direction, items[i], buffers, worker);
+    copy_one(streams, direction, items[i], buffers, worker);
     meter.advance(kChunk);
   });
 }

@@ -8,10 +8,10 @@
 
 namespace tmsi {
 
-// Address ranges whose contents need not be kept.
+// Address ranges whose contents need no backup.
 class Discards {
  public:
-  Discards(const tmsi_range* ranges, size_t count);
+  explicit Discards(std::vector<tmsi_range> ranges);
   bool cover(Address chunk) const;
 
  private:
@@ -21,10 +21,10 @@ class Discards {
 struct SaveItem {
   Span* span;
   bool to_disk;
-  uint64_t* moved_bytes;  // is increased by what crosses the link
+  uint64_t* copied_bytes;  // increased by the bytes that are copied
 };
 
-// Both leave the backups in a state that must be dropped if they throw.
+// If either function throws, the backups must be dropped.
 void save(Device& device, const std::vector<SaveItem>& items, const Discards& discards,
           const tmsi_options& options, Meter meter);
 

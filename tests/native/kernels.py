@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.fake_cuda import build
-from tests.native.reference import LANES, pointer
+from tests.native.reference import COLUMNS, pointer
 
 NAMES = ["tmsi_survey", "tmsi_pack", "tmsi_unpack", "tmsi_copy"]
 
@@ -74,6 +74,6 @@ class Kernels:
         function = ctypes.c_void_p()
         self._call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
         arguments = np.array([argument.ctypes.data], np.uint64)
-        shape = blocks, 1, 1, LANES, 1, 1
+        shape = blocks, 1, 1, COLUMNS, 1, 1
         self._call("cuLaunchKernel", function, *shape, 0, None, pointer(arguments), None)
         self._call("cuCtxSynchronize")

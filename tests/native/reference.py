@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.fake_cuda import build
 
-LANES, ROWS, ROW_BYTES = 512, 256, 8192
+COLUMNS, ROWS, ROW_BYTES = 512, 256, 8192
 CHUNK_BYTES = ROWS * ROW_BYTES
 VALUES = CHUNK_BYTES // 2
 BATCH_JOBS = 32

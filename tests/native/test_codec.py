@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from tests.native import reference
-from tests.native.reference import CHUNK_BYTES, CHUNKS, LANES, ROW_BYTES, VALUES, chunk_of
+from tests.native.reference import CHUNK_BYTES, CHUNKS, COLUMNS, ROW_BYTES, VALUES, chunk_of
 
 
 def pack_by_the_book(chunk, base):
     """The layout as format.h describes it."""
-    values = chunk.reshape(-1, 4, LANES, 8).transpose(0, 2, 1, 3).reshape(-1, LANES, 32)
+    values = chunk.reshape(-1, 4, COLUMNS, 8).transpose(0, 2, 1, 3).reshape(-1, COLUMNS, 32)
     rests = (values >> 8 & 0x80 | values & 0x7F).astype(np.uint8)
     exponents = (values >> 7 & 0xFF).astype(np.int16)
     codes = np.where((exponents >= base) & (exponents < base + 7), exponents - base, 7)
     planes = np.stack([codes >> plane & 1 for plane in range(3)], axis=1).astype(np.uint8)
     body = np.concatenate(
         [
-            rests.reshape(-1, LANES, 2, 16).transpose(0, 2, 1, 3).ravel(),
+            rests.reshape(-1, COLUMNS, 2, 16).transpose(0, 2, 1, 3).ravel(),
             np.packbits(planes, axis=-1, bitorder="little").ravel(),
             exponents[codes == 7].astype(np.uint8),
         ]

@@ -6,21 +6,29 @@ import numpy as np
 import pytest
 
 from tests.native import reference
-from tests.native.reference import CHUNK_BYTES, LANES, ROW_BYTES, ROWS, chunk_of, hash_of, make_key
+from tests.native.reference import (
+    CHUNK_BYTES,
+    COLUMNS,
+    ROW_BYTES,
+    ROWS,
+    chunk_of,
+    hash_of,
+    make_key,
+)
 
 SEEDS = range(3)
 
 
 def hash_by_the_book(key, data):
     """The hash as format.h describes it, in Python's own integers."""
-    words = data.view(np.uint32).reshape(-1, 1, LANES, 4)
+    words = data.view(np.uint32).reshape(-1, 1, COLUMNS, 4)
     row_keys = key[: ROWS * 3 * 16].view(np.uint32).reshape(ROWS, 3, 1, 4)
     terms = (words + row_keys[: len(words)]).astype(np.uint64)
     sums = (terms[..., 0] * terms[..., 1] + terms[..., 2] * terms[..., 3]).sum(axis=0)
-    lane_words = np.ascontiguousarray(sums.T).view(np.uint32).ravel().tolist()
-    lane_keys = key[ROWS * 3 * 16 :].view(np.uint64).reshape(-1, 2).tolist()
+    column_words = np.ascontiguousarray(sums.T).view(np.uint32).ravel().tolist()
+    column_keys = key[ROWS * 3 * 16 :].view(np.uint64).reshape(-1, 2).tolist()
     products = (
-        w * (high << 64 | low) for w, (low, high) in zip(lane_words, lane_keys, strict=True)
+        w * (high << 64 | low) for w, (low, high) in zip(column_words, column_keys, strict=True)
     )
     return sum(products) % 2**128
 
@@ -56,7 +64,7 @@ def test_position_counts(piece, seed):
     assert hash_of(key, data) != before
 
 
-@pytest.mark.parametrize("distance", [1, 2, 4, LANES * 4])
+@pytest.mark.parametrize("distance", [1, 2, 4, COLUMNS * 4])
 def test_changes_that_cancel_in_a_sum_or_an_xor_are_seen(distance):
     key, words = make_key(0), chunk_of("noise", 0).view(np.uint32)
     moved, flipped = words.copy(), words.copy()

@@ -116,7 +116,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, 
   if (!function || function->name.rfind("tmsi_", 0)) return CUDA_SUCCESS;
   const Module* module = function->module;
   if (module->device != current_device()) return CUDA_ERROR_INVALID_HANDLE;
-  if (!blocks || threads != codec::kLanes) return CUDA_ERROR_INVALID_VALUE;
+  if (!blocks || threads != codec::kColumns) return CUDA_ERROR_INVALID_VALUE;
   if (function->name == "tmsi_survey") {
     const CUdeviceptr table = *static_cast<CUdeviceptr*>(arguments[0]);
     return submit(stream, [=] { return survey(*module, table, blocks); });

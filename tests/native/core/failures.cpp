@@ -1,4 +1,4 @@
-// Driver failures, seen from below Python: in a first use, in a move, and for good.
+// Driver failures, seen from below Python: in a first use, in a transfer, and for good.
 #include <unistd.h>
 
 #include <list>
@@ -11,7 +11,7 @@ constexpr int kUnknownError = 999;
 
 void* allocate(int32_t tag, int device) {
   void* memory = nullptr;
-  tmsi_alloc(TMSI_ZONE(tag, TMSI_KEEP_HOST), device, 100, &memory);
+  tmsi_alloc(TMSI_ZONE(tag, TMSI_KIND_HOST), device, 100, &memory);
   return memory;
 }
 
@@ -52,7 +52,7 @@ TEST(each_driver_call_of_the_first_use_may_fail_once) {
       CHECK(fake_cuda_counter("injected") == 1 && fake_cuda_counter("reservations") == 0);
       // A backup that is packed shows that the kernels were loaded after all.
       const int32_t tag = new_tag();
-      const Segment segment(tag, TMSI_KEEP_HOST, nth > calls / 2, 100);
+      const Segment segment(tag, TMSI_KIND_HOST, nth > calls / 2, 100);
       OK(pause_tag(tag));
       CHECK(stats_of(tag).last_move_bytes < kChunk);
       OK(resume_tag(tag));
@@ -63,7 +63,7 @@ TEST(each_driver_call_of_the_first_use_may_fail_once) {
 
 TEST(each_driver_call_of_a_cycle_may_fail_once) {
   const int32_t tag = new_tag();
-  const Segment segment(tag, TMSI_KEEP_HOST, 1, kChunk);
+  const Segment segment(tag, TMSI_KIND_HOST, 1, kChunk);
   tmsi_options options = default_options();
   options.retain = 0;
   OK(tmsi_warm(1));

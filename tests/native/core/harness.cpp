@@ -68,7 +68,7 @@ tmsi_stats stats_of(int32_t tag) {
 }
 
 tmsi_status pause_tag(int32_t tag, const tmsi_options& options) {
-  const tmsi_request request = {tag, TMSI_KEEP_AS_ALLOCATED};
+  const tmsi_request request = {tag, TMSI_KIND_AS_ALLOCATED};
   return tmsi_pause(&request, 1, nullptr, 0, &options, nullptr);
 }
 
@@ -87,9 +87,9 @@ bool in_child(const std::function<void()>& body) {
   return status == 0;
 }
 
-Segment::Segment(int32_t tag, tmsi_keep keep, int device, size_t size, unsigned seed)
+Segment::Segment(int32_t tag, tmsi_backup_kind kind, int device, size_t size, unsigned seed)
     : expected(size) {
-  OK(tmsi_alloc(TMSI_ZONE(tag, keep), device, size, &memory));
+  OK(tmsi_alloc(TMSI_ZONE(tag, kind), device, size, &memory));
   write(seed);
 }
 

@@ -46,7 +46,7 @@ bool in_child(const std::function<void()>& body);
 
 // A segment and what it should hold. The fake's device memory can be read and written in place.
 struct Segment {
-  Segment(int32_t tag, tmsi_keep keep, int device, size_t size, unsigned seed = 0);
+  Segment(int32_t tag, tmsi_backup_kind kind, int device, size_t size, unsigned seed = 0);
   Segment(const Segment&) = delete;
   ~Segment();
 

@@ -10,8 +10,8 @@ TEST(every_option_round_trips) {
   const int32_t tag = new_tag();
   std::list<Segment> segments;
   for (const int device : kDevices) {
-    segments.emplace_back(tag, TMSI_KEEP_HOST, device, 2 * kChunk + 1);
-    segments.emplace_back(tag, TMSI_KEEP_DISK, device, 6912, 1);
+    segments.emplace_back(tag, TMSI_KIND_HOST, device, 2 * kChunk + 1);
+    segments.emplace_back(tag, TMSI_KIND_DISK, device, 6912, 1);
   }
   for (unsigned bits = 0; bits < 16; ++bits) {
     tmsi_options options = default_options();
@@ -31,7 +31,7 @@ TEST(every_option_round_trips) {
 
 TEST(a_segment_of_several_blocks_round_trips) {
   const int32_t tag = new_tag();
-  Segment segment(tag, TMSI_KEEP_HOST, 0, 65 * kChunk + 512);
+  Segment segment(tag, TMSI_KIND_HOST, 0, 65 * kChunk + 512);
   OK(pause_tag(tag));
   OK(resume_tag(tag));
   OK(pause_tag(tag));
@@ -50,7 +50,7 @@ TEST(segments_never_overlap_as_they_come_and_go) {
         segments.erase(std::next(segments.begin(), random() % segments.size()));
       } else {
         const size_t size = 1 + random() % (size_t{1} << random() % 22);
-        segments.emplace_back(tag, TMSI_KEEP_HOST, device, size, step);
+        segments.emplace_back(tag, TMSI_KIND_HOST, device, size, step);
       }
       if (step % 50 != 49) continue;
       OK(pause_tag(tag));
@@ -66,10 +66,10 @@ TEST(segments_never_overlap_as_they_come_and_go) {
 
 TEST(only_whole_chunks_inside_a_discard_are_lost) {
   const int32_t tag = new_tag();
-  Segment segment(tag, TMSI_KEEP_HOST, 0, 4 * kChunk, 1);
+  Segment segment(tag, TMSI_KIND_HOST, 0, 4 * kChunk, 1);
   const tmsi_range discards[] = {{segment.address() + kChunk + 9, kChunk},
                                  {segment.address() + 100, kChunk - 91}};
-  const tmsi_request request = {tag, TMSI_KEEP_HOST};
+  const tmsi_request request = {tag, TMSI_KIND_HOST};
   tmsi_options options = default_options();
   options.poison = 1;
   OK(tmsi_pause(&request, 1, discards, 2, &options, nullptr));
@@ -82,9 +82,9 @@ TEST(only_whole_chunks_inside_a_discard_are_lost) {
 
 TEST(a_backup_can_be_read_in_any_part) {
   std::mt19937 random(3);
-  for (const tmsi_keep keep : {TMSI_KEEP_HOST, TMSI_KEEP_DISK}) {
+  for (const tmsi_backup_kind kind : {TMSI_KIND_HOST, TMSI_KIND_DISK}) {
     const int32_t tag = new_tag();
-    const Segment segment(tag, keep, 0, 3 * kChunk);
+    const Segment segment(tag, kind, 0, 3 * kChunk);
     OK(pause_tag(tag));
     for (int turn = 0; turn < 5; ++turn) {
       const size_t start = random() % (3 * kChunk);
@@ -102,7 +102,7 @@ TEST(a_lease_outlives_its_segment) {
   options.pack = 0;
   void *view = nullptr, *lease = nullptr;
   {
-    const Segment segment(tag, TMSI_KEEP_HOST, 0, 3 * kChunk);
+    const Segment segment(tag, TMSI_KIND_HOST, 0, 3 * kChunk);
     OK(pause_tag(tag, options));
     OK(tmsi_backup_view(segment.address(), 3 * kChunk, &view, &lease));
   }
@@ -126,7 +126,7 @@ TEST(an_archive_reads_back_to_every_device) {
     std::vector<uint64_t> addresses;
     for (const Bytes& piece : contents) {
       if (!piece.empty()) {
-        targets.emplace_back(new_tag(), TMSI_KEEP_NONE, device, piece.size()).expected = piece;
+        targets.emplace_back(new_tag(), TMSI_KIND_NONE, device, piece.size()).expected = piece;
       }
       addresses.push_back(piece.empty() ? 0 : targets.back().address());
     }
@@ -139,8 +139,8 @@ TEST(an_archive_reads_back_to_every_device) {
 
 TEST(bad_arguments_are_refused) {
   const int32_t tag = new_tag();
-  const int32_t zone = TMSI_ZONE(tag, TMSI_KEEP_NONE);
-  const Segment segment(tag, TMSI_KEEP_NONE, 0, 1000);
+  const int32_t zone = TMSI_ZONE(tag, TMSI_KIND_NONE);
+  const Segment segment(tag, TMSI_KIND_NONE, 0, 1000);
   void* memory;
   int32_t other;
   CHECK(tmsi_tag("", &other) == TMSI_INVALID);

@@ -1,7 +1,5 @@
-// Pause, resume and prepare, each all-or-nothing over several tags and devices.
+// Pause, resume and prepare, over several tags and devices. Each succeeds for all or for none.
 #pragma once
-
-#include <vector>
 
 #include "transfer/save.h"
 

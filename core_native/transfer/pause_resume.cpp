@@ -1,0 +1,188 @@
+#include "transfer/pause_resume.h"
+
+#include <algorithm>
+#include <list>
+#include <map>
+
+#include "registry/registry.h"
+#include "support/parallel.h"
+#include "support/phase_timer.h"
+#include "transfer/restore.h"
+
+namespace tmsi {
+namespace {
+
+// A tag that is locked for a transfer.
+struct LockedTag {
+  LockedTag(Tag& held, int32_t backup_kind) : tag(held), kind(backup_kind), lock(held.mutex) {
+    tag.publish_stats();
+    tag.in_transfer = true;
+  }
+  ~LockedTag() {
+    tag.publish_stats();
+    tag.in_transfer = false;
+  }
+
+  tmsi_backup_kind kind_of(const Span& span) const {
+    if (kind != TMSI_KIND_AS_ALLOCATED) return static_cast<tmsi_backup_kind>(kind);
+    if (span.kind != TMSI_KIND_GRAPH) return span.kind;
+    return tag.keeps_graphs ? TMSI_KIND_HOST : TMSI_KIND_NONE;
+  }
+
+  Tag& tag;
+  const int32_t kind;
+  const std::lock_guard<std::mutex> lock;
+  uint64_t copied_bytes = 0;
+};
+
+// Locks the tags, and returns those that are paused, or else those that are not.
+std::list<LockedTag> lock_tags(const std::vector<tmsi_request>& requests, bool paused) {
+  std::map<int32_t, int32_t> in_order;
+  for (const tmsi_request& request : requests) {
+    if (request.kind < TMSI_KIND_AS_ALLOCATED || request.kind > TMSI_KIND_DISK) {
+      throw Error(TMSI_INVALID, "there is no backup kind " + std::to_string(request.kind));
+    }
+    in_order[request.tag] = request.kind;
+  }
+  std::list<LockedTag> held;
+  for (const auto& [id, kind] : in_order) {
+    if (held.emplace_back(registry::tag(id), kind).tag.paused != paused) held.pop_back();
+  }
+  return held;
+}
+
+struct SortedSpans {
+  std::vector<Span*> all;
+  std::vector<Span*> dropped;
+  std::map<Device*, std::vector<SaveItem>> saved;  // has an entry for every device
+};
+
+SortedSpans sort_spans(std::list<LockedTag>& held) {
+  SortedSpans sorted;
+  for (LockedTag& one : held) {
+    for (Span& span : one.tag.spans) {
+      sorted.all.push_back(&span);
+      std::vector<SaveItem>& saved = sorted.saved[&span.device()];
+      const tmsi_backup_kind kind = one.kind_of(span);
+      // On the CPU, a backup in host memory would free nothing.
+      const bool to_disk = kind == TMSI_KIND_DISK || span.device().is_cpu();
+      if (kind == TMSI_KIND_NONE) sorted.dropped.push_back(&span);
+      if (kind != TMSI_KIND_NONE) saved.push_back({&span, to_disk, &one.copied_bytes});
+    }
+  }
+  return sorted;
+}
+
+// Unpinning and unmapping gigabytes is slow, so several threads do it.
+void drop_backups(const std::vector<Span*>& spans) noexcept {
+  const auto count =
+      std::count_if(spans.begin(), spans.end(), [](const Span* span) { return !!span->backup; });
+  parallel_for(spans.size(), std::min(cpu_workers(), static_cast<size_t>(count)),
+               [&](size_t i, size_t) { spans[i]->backup.reset(); });
+}
+
+bool lost_contents(const Span& span) {
+  if (!span.backup) return true;
+  return std::any_of(span.backup->extents.begin(), span.backup->extents.end(), [&](auto& extent) {
+    return (span.used_chunks(extent) & extent.chunks_in(Where::kNowhere)).any();
+  });
+}
+
+[[noreturn]] void fail_for_room(Device& device, size_t needed_bytes) {
+  throw Error(TMSI_OUT_OF_MEMORY, "it needs " + describe_bytes(needed_bytes) + " on " +
+                                      device.name() + ", which has " +
+                                      describe_bytes(device.memory->free_bytes()) + " free");
+}
+
+}  // namespace
+
+void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
+           const tmsi_options& options, Meter meter) {
+  PhaseTimer timer("pause");
+  std::list<LockedTag> held = lock_tags(requests, false);
+  const SortedSpans spans = sort_spans(held);
+  for (const auto& entry : spans.saved) entry.first->memory->synchronize();
+  timer.end("wait for the device");
+  try {
+    drop_backups(spans.dropped);
+    for (const auto& [device, items] : spans.saved) {
+      if (!items.empty()) save(*device, items, discards, options, meter);
+    }
+    timer.end("save");
+    for (Span* span : spans.all) span->unmap();
+    timer.end("unmap");
+  } catch (...) {
+    for (Span* span : spans.all) span->remap();
+    drop_backups(spans.all);  // they are half written, and the device still has the contents
+    throw;
+  }
+  for (Span* span : spans.all) {
+    span->release();
+    span->paused = true;
+  }
+  for (LockedTag& one : held) {
+    one.tag.paused = true;
+    one.tag.undefined = std::any_of(one.tag.spans.begin(), one.tag.spans.end(), lost_contents);
+    one.tag.last_move_bytes = one.copied_bytes;
+  }
+  timer.end("release");
+}
+
+void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter meter) {
+  PhaseTimer timer("resume");
+  std::vector<tmsi_request> requests;
+  for (const int32_t tag : tags) requests.push_back({tag, TMSI_KIND_AS_ALLOCATED});
+  std::list<LockedTag> held = lock_tags(requests, true);
+
+  std::map<Device*, std::vector<RestoreItem>> items;
+  std::map<Device*, size_t> needed_bytes;
+  std::vector<Span*> spans;
+  for (LockedTag& one : held) {
+    for (Span& span : one.tag.spans) {
+      if (!span.paused) continue;  // allocated during the pause
+      spans.push_back(&span);
+      items[&span.device()].push_back({&span, &one.copied_bytes});
+      needed_bytes[&span.device()] += span.used_bytes();
+    }
+  }
+  // Checked before anything is mapped, so that a resume that is retried until memory is free does
+  // not take memory from other processes on each attempt.
+  for (const auto& [device, bytes] : needed_bytes) {
+    if (device->memory->free_bytes() < bytes) fail_for_room(*device, bytes);
+  }
+  Device* last = nullptr;
+  try {
+    for (const auto& [device, bytes] : needed_bytes) {
+      last = device;
+      restore(*device, items[device], bytes, options.poison, meter);
+    }
+  } catch (const std::exception& failure) {
+    for (Span* span : spans) span->release();
+    const auto* error = dynamic_cast<const Error*>(&failure);
+    if (error && error->status == TMSI_OUT_OF_MEMORY) fail_for_room(*last, needed_bytes[last]);
+    throw;
+  }
+  timer.end("restore");
+  for (Span* span : spans) span->paused = false;
+  for (LockedTag& one : held) {
+    one.tag.paused = false;
+    one.tag.last_move_bytes = one.copied_bytes;
+  }
+  if (!options.retain) drop_backups(spans);
+  timer.end("free backups");
+}
+
+void prepare(const std::vector<tmsi_request>& requests, const tmsi_options& options) {
+  std::list<LockedTag> held = lock_tags(requests, false);
+  const SortedSpans spans = sort_spans(held);
+  try {
+    for (const auto& [device, items] : spans.saved) {
+      if (!items.empty()) make_room(*device, items, options);
+    }
+  } catch (...) {
+    drop_backups(spans.all);
+    throw;
+  }
+}
+
+}  // namespace tmsi
