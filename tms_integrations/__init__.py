@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tms_integrations._deferred import deferred
-    from tms_integrations._preload import configure_subprocess
+    from tms_integrations._native.preload import configure_subprocess
     from tms_integrations.adapter import TorchMemorySaverAdapter
     from tms_integrations.errors import (
         BackupError,
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "TorchMemorySaver": "saver",
     "TorchMemorySaverAdapter": "adapter",
-    "configure_subprocess": "_preload",
+    "configure_subprocess": "_native.preload",
     "deferred": "_deferred",
     "torch_memory_saver": "saver",
 }

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tms_integrations import _checks
-from tms_integrations._native import logger
+from tms_integrations._base import arguments
+from tms_integrations._base.log import logger
 from tms_integrations.saver import Stats, TorchMemorySaver
 
 __all__ = ["TorchMemorySaverAdapter"]
@@ -21,7 +21,16 @@ class TorchMemorySaverAdapter(TorchMemorySaver):
 
     @staticmethod
     def create(enable: bool) -> "TorchMemorySaverAdapter":
-        return TorchMemorySaverAdapter() if _checks.switch("enable", enable) else _NoOpAdapter()
+        """Return the real adapter, or the no-op one.
+
+        Args:
+            enable: A bool, or text such as "true" or "0". The no-op adapter loads no native code
+                and starts no CUDA. Its `cuda_graph` still captures, into ordinary memory.
+
+        Raises:
+            ValueError, TypeError: `enable` means neither on nor off.
+        """
+        return TorchMemorySaverAdapter() if arguments.switch("enable", enable) else _NoOpAdapter()
 
 
 def _stand_in(method: Callable[..., Any], result: Callable[[], Any] = lambda: None) -> Any:

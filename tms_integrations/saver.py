@@ -8,33 +8,30 @@ from typing import Any, Literal
 
 import torch
 
-from tms_integrations import (
-    _backups,
-    _checks,
-    _graphs,
-    _native,
-    _preload,
-    _regions,
-    _stats,
-    settings,
-)
-from tms_integrations._guards import paused_ops
-from tms_integrations._moves import Progress
-from tms_integrations._runtime import runtime
-from tms_integrations._stats import Stats, TagStats
+from tms_integrations import _memory, settings
+from tms_integrations._base import arguments
+from tms_integrations._guards import paused_ops, replay
+from tms_integrations._memory import Progress, Stats, TagStats
+from tms_integrations._native import preload, registry
 
 __all__ = ["Stats", "TagStats", "TorchMemorySaver", "torch_memory_saver"]
 
 _Backup = Literal["host", "disk", "none"]
 
 
-def _apply_guard_setting() -> None:
-    if settings.GUARD.get():
-        paused_ops.guard_process()
-
-
 class TorchMemorySaver:
-    """Releases and restores physical memory at fixed addresses. All instances share one state."""
+    """Releases and restores physical memory at fixed addresses. All instances share one state.
+
+    A call that raises has changed nothing, and can be made again. Besides the errors that each
+    method lists, a bad argument is a ValueError or a TypeError, and a call in a forked child is a
+    MemorySaverError.
+
+    Example:
+        >>> with torch_memory_saver.region("weights", enable_cpu_backup=True):
+        ...     weights = torch.ones(1024, device="cuda")
+        >>> torch_memory_saver.pause("weights")  # another process can now have the memory
+        >>> torch_memory_saver.resume("weights")  # same address, same bits
+    """
 
     @contextlib.contextmanager
     def region(
@@ -45,16 +42,27 @@ class TorchMemorySaver:
         *,
         device: torch.device | str | int | None = None,
     ) -> Iterator[None]:
-        """Tensors that this thread makes on `device` inside the block belong to `tag`.
+        """Put the tensors that this thread makes inside the block under a tag.
 
-        Their contents survive a pause only with a backup. `device` defaults to the current CUDA
-        device, or to the CPU where there is no GPU.
+        Args:
+            tag: The name by which the memory is paused and resumed.
+            enable_cpu_backup: Keep the contents in host memory during a pause.
+            enable_disk_backup: Keep them on disk. With neither backup, a pause drops them.
+            device: The device whose tensors the region holds. By default the current CUDA device,
+                or the CPU where there is no GPU.
+
+        Returns:
+            A context manager. Regions nest, and the innermost one wins.
+
+        Raises:
+            PausedMemoryError: The tag is paused.
+            MemorySaverError: This set-up of torch cannot be paused.
         """
-        tag = _checks.tag(tag)
-        keep = _checks.keep(enable_cpu_backup, enable_disk_backup)
-        _native.require_owner()
-        _apply_guard_setting()
-        with _regions.region(tag, keep, _checks.device(device)):
+        tag = arguments.tag(tag)
+        backup = arguments.backup_kind(enable_cpu_backup, enable_disk_backup)
+        registry.require_owner()
+        paused_ops.apply_setting()
+        with _memory.region(tag, backup, _memory.device_number(device)):
             yield
 
     def cuda_graph(
@@ -68,31 +76,56 @@ class TorchMemorySaver:
         *,
         check_input_liveness: bool = False,
     ) -> AbstractContextManager[None]:
-        """`torch.cuda.graph`, with the graph's memory under `tag`.
+        """Capture a graph as `torch.cuda.graph` does, with its memory under a tag.
 
-        A replay raises PausedMemoryError while that tag is paused. With `check_input_liveness`,
-        it also raises if a tensor that the graph reads has been freed, moved or paused.
+        Afterwards, `cuda_graph.replay()` raises PausedMemoryError while that tag is paused.
+
+        Args:
+            cuda_graph, pool, stream, capture_error_mode: As for `torch.cuda.graph`.
+            tag: The tag of the graph's outputs and scratch memory.
+            enable_cpu_backup: Keep that memory's contents during a pause.
+            check_input_liveness: Make a replay raise if a tensor from outside that the graph uses
+                has been freed, moved or paused.
+
+        Returns:
+            A context manager, inside which work is captured.
+
+        Raises:
+            PausedMemoryError: The tag is paused.
+            MemorySaverError: This thread is already capturing.
         """
-        return _graphs.capture(
-            cuda_graph,
-            pool,
-            stream,
-            capture_error_mode,
-            _checks.tag(tag),
-            _checks.switch("enable_cpu_backup", enable_cpu_backup),
-            _checks.switch("check_input_liveness", check_input_liveness),
-        )
+        tag = arguments.tag(tag)
+        backup = arguments.switch("enable_cpu_backup", enable_cpu_backup)
+        check_inputs = arguments.switch("check_input_liveness", check_input_liveness)
+        capture = _memory.capture(cuda_graph, pool, stream, capture_error_mode, tag, backup)
+        return replay.checked(capture, cuda_graph, tag, check_inputs)
 
     def graph_pool(self, tag: str = "cuda_graph") -> Any:
-        """The handle of the tag's shared graph pool, for `pool=` of any capture."""
-        return _graphs.graph_pool(_checks.tag(tag))
+        """Return the handle of a tag's shared graph pool, for `pool=` of any capture.
+
+        Args:
+            tag: The tag of the pool's memory.
+
+        Raises:
+            ValueError: There is no GPU.
+        """
+        return _memory.graph_pool(arguments.tag(tag))
 
     def disable(self) -> AbstractContextManager[None]:
-        """Inside, this thread's allocations are ordinary ones, which CUDA IPC can export."""
-        return _regions.disable()
+        """Allocate ordinary memory, whatever region is open or tag is paused.
+
+        Returns:
+            A context manager. This thread's tensors inside it belong to no tag, so CUDA IPC can
+            export them.
+        """
+        return _memory.disable()
 
     def guard(self) -> AbstractContextManager[None]:
-        """Inside, an operation on a paused tensor raises PausedMemoryError."""
+        """Turn a use of paused memory into a Python error, at some cost for every operation.
+
+        Returns:
+            A context manager. Inside it, an operation on a paused tensor raises PausedMemoryError.
+        """
         return paused_ops.guard()
 
     def pause(
@@ -102,68 +135,112 @@ class TorchMemorySaver:
         backup: _Backup | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """Wait for the device, then release the memory of `tag`, or of all tags.
+        """Wait for the device, update the backup, and free the memory for other processes.
 
-        `backup` overrides the regions' choice for this pause. `progress` is called with the bytes
-        done and the bytes to do.
+        Args:
+            tag: The tag to pause, or None for all. A paused tag stays as it is, and an unknown
+                one gets a warning.
+            backup: Where to keep the contents this time, in place of what the regions chose.
+            progress: Called on this thread with the bytes done and the bytes in all.
+
+        Raises:
+            BackupError: There is no room for the backup.
+            MemorySaverError: A region of the tag is open, or a graph is being captured.
         """
-        keep = _checks.backup(backup)
-        _apply_guard_setting()
-        runtime.pause(dict.fromkeys(runtime.select(tag), keep), progress=progress)
+        kind = arguments.backup(backup)
+        paused_ops.apply_setting()
+        _memory.pause(dict.fromkeys(_memory.select(tag), kind), progress=progress)
 
     def resume(
         self, tag: str | None = None, *, timeout: float = 0, progress: Progress | None = None
     ) -> None:
-        """Restore `tag`, or all tags, waiting up to `timeout` seconds for memory to come free."""
-        runtime.resume(runtime.select(tag), timeout=timeout, progress=progress)
+        """Map memory at the same addresses again, and restore the contents that were kept.
+
+        Args:
+            tag: The tag to resume, or None for all. An active tag stays as it is.
+            timeout: How many seconds to wait for GPU memory to come free.
+            progress: Called on this thread with the bytes done and the bytes in all.
+
+        Raises:
+            OutOfMemoryError: The GPU has no room.
+            BackupError: A backup on disk is damaged.
+            MemorySaverError: This thread is capturing a graph.
+        """
+        _memory.resume(_memory.select(tag), timeout=timeout, progress=progress)
 
     def resume_async(self, tag: str | None = None, *, timeout: float = 0) -> "Future[None]":
-        """`resume` in the background. The memory may be used once `result()` has returned."""
-        return runtime.resume_async(runtime.select(tag), timeout=timeout)
+        """Resume in the background.
+
+        Args:
+            tag, timeout: As for `resume`.
+
+        Returns:
+            A future. Use the memory once its `result()` has returned. That call raises the errors
+            of `resume`.
+        """
+        return _memory.resume_async(_memory.select(tag), timeout=timeout)
 
     def prepare(self, tag: str | None = None, *, backup: _Backup | None = None) -> "Future[None]":
-        """Get the backup's memory ready in the background, so that the first pause is quick."""
-        return runtime.prepare(dict.fromkeys(runtime.select(tag), _checks.backup(backup)))
+        """Take the backup's memory in the background, so that the first pause is quick.
+
+        Args:
+            tag, backup: As for the `pause` that will follow.
+
+        Returns:
+            A future, which you need not wait for. If there is no room, a warning is logged and
+            its `result()` raises BackupError.
+        """
+        return _memory.prepare(dict.fromkeys(_memory.select(tag), arguments.backup(backup)))
 
     def stats(self) -> Stats:
-        """Each tag's figures, and the GPU memory that no tag holds. Print it for a table."""
-        return _stats.collect()
+        """Return each tag's figures, and the GPU memory that no tag holds. It prints as a table."""
+        return _memory.stats()
 
     def get_cpu_backup(self, tensor: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
-        """A paused tensor's values, or None if it is active or its contents were not kept.
+        """Read a paused tensor's values from its backup.
 
-        `zero_copy` gives a view of the backup where that is unpacked and in host memory, and a
-        copy elsewhere. Do not write to it.
+        Args:
+            tensor: A dense tensor under a tag.
+            zero_copy: Give a view of the backup, if that is unpacked and in host memory, in place
+                of a copy. Do not write to it.
+
+        Returns:
+            A CPU tensor, or None if `tensor` is active or its contents were dropped.
+
+        Raises:
+            ValueError: The tensor is sparse, or belongs to no tag.
+            BackupError: A backup on disk is damaged.
         """
-        return _backups.get_cpu_backup(tensor, _checks.switch("zero_copy", zero_copy))
+        return _memory.read_backup(tensor, arguments.switch("zero_copy", zero_copy))
 
     @property
     def retain_cpu_backup(self) -> bool:
-        """Whether backups outlast a resume, which makes later pauses quick."""
+        """Whether backups outlast a resume, which makes later pauses quick. Can be set."""
         return settings.RETAIN.get()
 
     @retain_cpu_backup.setter
     def retain_cpu_backup(self, value: bool) -> None:
-        settings.RETAIN.override(_checks.switch("retain_cpu_backup", value))
+        settings.RETAIN.override(arguments.switch("retain_cpu_backup", value))
 
     @property
     def memory_margin_bytes(self) -> int:
-        """An allocation under a tag fails if it would leave less than this free on the GPU."""
-        return runtime.margin_bytes
+        """An allocation under a tag fails if it would leave less than this free. Can be set."""
+        return _memory.process_choices.margin_bytes
 
     @memory_margin_bytes.setter
     def memory_margin_bytes(self, value: int) -> None:
-        runtime.margin_bytes = _checks.size("memory_margin_bytes", value)
-        _native.set_margin(runtime.margin_bytes)
+        _memory.process_choices.margin_bytes = arguments.size("memory_margin_bytes", value)
+        registry.set_margin(self.memory_margin_bytes)
 
     @property
     def hook_mode(self) -> str:
         """With "torch", regions hold torch's tensors; with "preload", raw cudaMalloc calls too."""
-        return runtime.hook_mode or ("preload" if _preload.loaded() else "torch")
+        return _memory.process_choices.hook_mode or ("preload" if preload.loaded() else "torch")
 
     @hook_mode.setter
     def hook_mode(self, value: str) -> None:
-        runtime.hook_mode = _checks.choice("hook_mode", value, ("torch", "preload"))
+        mode = arguments.choice("hook_mode", value, ("torch", "preload"))
+        _memory.process_choices.hook_mode = mode
 
     @property
     def enabled(self) -> bool:
@@ -171,12 +248,20 @@ class TorchMemorySaver:
         return True
 
     def check_validity(self, caller_name: str) -> None:
-        """Warn that `caller_name` will save no memory, if this is the no-op adapter."""
+        """Log a warning if this is the no-op adapter.
+
+        Args:
+            caller_name: What the warning names as saving no memory.
+        """
 
     def configure_subprocess(self) -> AbstractContextManager[None]:
-        """In hook_mode "preload", processes started inside get the hook. Else none needs it."""
+        """Preload the hook into child processes, if `hook_mode` is "preload".
+
+        Returns:
+            A context manager, inside which to start them. In "torch" mode it does nothing.
+        """
         if self.hook_mode == "preload":
-            return _preload.configure_subprocess()
+            return preload.configure_subprocess()
         return contextlib.nullcontext()
 
 

@@ -3,54 +3,16 @@
 The variables are public and docs/settings.md describes them. The names in this module are not.
 """
 
-import math
 import os
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
+
+from tms_integrations._base.units import parse_seconds, parse_size, parse_switch
 
 __all__: list[str] = []
 
 T = TypeVar("T")
-
-_ON = {"1", "true", "t", "yes", "y", "on"}
-_OFF = {"0", "false", "f", "no", "n", "off"}
-_NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
-_SECONDS_IN = {
-    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
-    **dict.fromkeys(["h", "hour", "hours"], 3600.0),
-    "ms": 0.001,
-}
-
-
-def parse_switch(text: str) -> bool:
-    word = text.strip().lower()
-    if word not in _ON | _OFF:
-        raise ValueError("expected 1, true, yes or on, or 0, false, no or off")
-    return word in _ON
-
-
-def parse_size(text: str) -> int:
-    """Bytes. `64G` and `64GiB` count in powers of 1024, and `64GB` in powers of 1000."""
-    match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])(i?)(b?)|b?)", text.strip().lower())
-    if match is None:
-        raise ValueError("expected a size such as 512MiB, 64G or 1.5 TB")
-    number, prefix, binary, byte = match.groups()
-    unit = 1000 if byte and not binary else 1024
-    return int(Decimal(number) * unit ** ("kmgt".index(prefix) + 1 if prefix else 0))
-
-
-def _parse_seconds(text: str) -> float:
-    word = text.strip().lower()
-    if word in ("inf", "forever"):
-        return math.inf
-    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", word)
-    if match is None or match[2] not in _SECONDS_IN:
-        raise ValueError("expected a time such as 30, 90s or 5 min")
-    return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 def _parse_store(text: str) -> Literal["host", "disk"]:
@@ -78,12 +40,13 @@ class Option(Generic[T]):
         self._chosen: T | None = None
         OPTIONS.append(self)
 
-    def get(self) -> T:
+    def get(self, default: T | None = None) -> T:
+        """The value now. `default` takes the place of the option's own default for this call."""
         if self._chosen is not None:
             return self._chosen
         text = os.environ.get(self.variable, "")
         if not text.strip():
-            return self.default
+            return self.default if default is None else default
         try:
             return self._parse(text)
         except ValueError as error:
@@ -107,7 +70,7 @@ HOST_LIMIT: Option[int | None] = Option(
 DISK_DIR: Option[Path | None] = Option(
     "TMS_DISK_BACKUP_DIR", _parse_folder, None, "the folder for disk backups"
 )
-PROGRESS = _switch("TMS_PROGRESS", True, "show a bar on a terminal for moves over a second")
+PROGRESS = _switch("TMS_PROGRESS", True, "show a bar on a terminal for transfers over a second")
 GUARD = _switch("TMS_GUARD", False, "raise on any operation on a paused tensor")
 POISON = _switch("TMS_POISON", False, "fill contents that were not kept with NaN at resume")
 
@@ -116,10 +79,10 @@ BACKUP: Option[Literal["host", "disk"]] = Option(
     "TMS_BACKUP", _parse_store, "host", "where the engine plugins keep contents"
 )
 PREPARE: Option[bool | None] = Option(
-    "TMS_PREPARE", parse_switch, None, "ready the backup once an engine has loaded its weights"
+    "TMS_PREPARE", parse_switch, None, "prepare the backup once an engine has loaded its weights"
 )
 RESUME_TIMEOUT = Option(
-    "TMS_RESUME_TIMEOUT", _parse_seconds, 60.0, "how long the engine plugins wait for memory"
+    "TMS_RESUME_TIMEOUT", parse_seconds, 60.0, "how long the engine plugins wait for memory"
 )
 
 INIT_ENABLE = _switch("TMS_INIT_ENABLE", False, "with the hook: tag every cudaMalloc 'default'")
@@ -128,7 +91,7 @@ INIT_DISK_BACKUP = _switch("TMS_INIT_ENABLE_DISK_BACKUP", False, "keep that memo
 
 
 def backup_folder() -> Path:
-    """/var/tmp comes before /tmp, which is often in memory."""
+    """The folder for disk backups. /var/tmp comes before /tmp, which is often held in RAM."""
     chosen = DISK_DIR.get()
     if chosen is not None:
         return chosen

@@ -9,7 +9,8 @@ import types
 import pytest
 import torch
 
-from tms_integrations import _native, cli
+from tms_integrations import cli
+from tms_integrations._native import probes
 from tms_integrations.cli._checks import host
 
 GIB = 1 << 30
@@ -44,8 +45,8 @@ class Machine:
             "host_available_bytes": 100 * GIB,
         }
         self.folder = {"direct_io": True, "in_memory": False, "free_bytes": 500 * GIB}
-        patch.setattr(_native, "probe", lambda: _native.Probe(**self.probe))
-        patch.setattr(_native, "probe_folder", lambda path: _native.FolderProbe(**self.folder))
+        patch.setattr(probes, "probe", lambda: probes.Probe(**self.probe))
+        patch.setattr(probes, "probe_folder", lambda path: probes.FolderProbe(**self.folder))
         patch.setattr(torch.version, "cuda", "13.0")
         patch.setattr(host, "_SYS", root)
         patch.setattr(host, "_OWN_CGROUPS", root / "cgroup")
@@ -172,7 +173,7 @@ def test_cgroup_limit_of_a_parent_group_is_shown(machine, line, root, file, unli
 
 
 def test_check_that_crashes_does_not_stop_the_others(machine):
-    machine.patch.setattr(_native, "probe", lambda: 1 / 0)
+    machine.patch.setattr(probes, "probe", lambda: 1 / 0)
     code, checks = machine.doctor()
     assert (code, list(checks)) == (1, CHECKS)
     assert "ZeroDivisionError" in checks["driver"]["detail"]

@@ -39,7 +39,7 @@ def fail_with(monkeypatch, error):
     def fail(args):
         raise error
 
-    monkeypatch.setattr(cli.demo, "_demo", fail)
+    monkeypatch.setattr(cli.demo, "_run", fail)
     return cli.main(["demo"])
 
 

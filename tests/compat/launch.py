@@ -42,6 +42,6 @@ def overlay_variables(*, preload=False):
 
 def hook_variables():
     """Our hook under its own name, with no overlay."""
-    from tms_integrations import _preload
+    from tms_integrations._native import paths
 
-    return {"LD_PRELOAD": str(_preload.hook_path())}
+    return {"LD_PRELOAD": str(paths.HOOK)}

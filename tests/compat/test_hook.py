@@ -8,11 +8,12 @@ import sys
 import pytest
 
 from tests.compat import launch
-from tms_integrations import _preload, configure_subprocess
+from tms_integrations import configure_subprocess
+from tms_integrations._native import paths
 from tms_integrations.compat._environment import HOOK_STEM, OVERLAY
 
 HOOKS = [
-    _preload.hook_path(),
+    paths.HOOK,
     *(OVERLAY / f"{HOOK_STEM}{variant}.abi3.so" for variant in ("", "_cu12", "_cu13")),
 ]
 LISTS = ["{0}", "libm.so.6:{0}", "{0}:libm.so.6", "{0}:{0}", "libm.so.6 {0}", " {0}  libm.so.6:"]
@@ -55,7 +56,7 @@ def test_it_replaces_two_functions_whatever_their_version(hook):
 
 @pytest.mark.parametrize("entries", LISTS)
 def test_it_is_found_however_the_list_is_written(entries):
-    code = "from tms_integrations import _preload; print(_preload.loaded())"
+    code = "from tms_integrations._native import preload; print(preload.loaded())"
     for hook in HOOKS[:2]:
         env = {"LD_PRELOAD": entries.format(hook)}
         assert launch.run([sys.executable, "-c", code], env).stdout == "True\n"
@@ -65,8 +66,8 @@ def test_it_is_not_found_when_it_is_only_named():
     code = f"""
 import os
 os.environ["LD_PRELOAD"] = {str(HOOKS[0])!r}
-from tms_integrations import _preload
-print(_preload.loaded())
+from tms_integrations._native import preload
+print(preload.loaded())
 """
     assert launch.run([sys.executable, "-c", code], {"LD_PRELOAD": None}).stdout == "False\n"
 

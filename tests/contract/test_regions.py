@@ -23,7 +23,8 @@ from tests.support import (
     region,
     settle,
 )
-from tms_integrations import MemorySaverError, PausedMemoryError, _pools
+from tms_integrations import MemorySaverError, PausedMemoryError
+from tms_integrations._torch import allocator
 
 
 def empty(device, nbytes=1000):
@@ -301,6 +302,6 @@ def test_reading_a_pool_costs_its_id_no_reference():
     pool_id = (0, int("123456"))
     before = sys.getrefcount(pool_id[1])
     torch.cuda.init()
-    assert _pools.segments(pool_id) == []
+    assert allocator.segments(pool_id) == []
     after = sys.getrefcount(pool_id[1])
     assert after >= before

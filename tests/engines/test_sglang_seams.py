@@ -213,7 +213,7 @@ def test_a_busy_engine_releases_nothing(engine, saver):
 
 
 def test_the_backup_is_prepared_once_the_engine_is_up(srt, monkeypatch):
-    with mock.patch("tms_integrations._runtime.runtime.prepare") as prepare:
+    with mock.patch("tms_integrations._memory.prepare") as prepare:
         Engine(srt)
         prepare.assert_called_once_with({"cuda_graph": "host", "weights": None})
         prepare.reset_mock()

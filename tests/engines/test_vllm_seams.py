@@ -284,7 +284,7 @@ def test_graphs_are_captured_into_a_tag_and_kept(worker, saver):
 
 
 def test_prepare_is_an_option(worker, monkeypatch):
-    with mock.patch("tms_integrations._runtime.runtime.prepare") as prepare:
+    with mock.patch("tms_integrations._memory.prepare") as prepare:
         worker.compile_or_warm_up_model()
         prepare.assert_not_called()
         monkeypatch.setenv("TMS_PREPARE", "yes")

@@ -6,17 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext, _device_constructors
 
 from tms_integrations._deferred.places import Group, Place, cpu_storage, place_of, places
-from tms_integrations._deferred.rules import (
-    name_of,
-    refuse_mixed_devices,
-    refuse_packed,
-    tensor_arguments,
-    tensors_in,
-)
+from tms_integrations._deferred.rules import name_of, refuse_mixed_devices, refuse_packed
+from tms_integrations._torch import modes
+from tms_integrations._torch.tensors import tensors_in
 
 _CPU = torch.device("cpu")
 _CONVERSIONS = frozenset(["to", "cuda", "cpu", "type", "type_as"])
@@ -38,13 +32,13 @@ def emulate(group: Group | None, func: Any, args: Any, kwargs: dict[str, Any]) -
         kwargs = {key: _named(value) if key == "device" else value for key, value in kwargs.items()}
         return func(*args, **kwargs)
 
-    tensors = tensor_arguments(args, kwargs)
+    tensors = tensors_in((args, kwargs))
     source = next(filter(None, map(place_of, tensors)), None)
     if source is None:
         return func(*args, **kwargs) if group is None else _place(group, None, func, args, kwargs)
 
     # Our own questions to the tensors, and the call itself, must not come back here.
-    with torch._C.DisableTorchFunctionSubclass():
+    with modes.no_subclass_torch_function():
         if name in _ANSWERS:
             return _ANSWERS[name](args[0], source)
         if name == "type" and len(args) == 1 and not kwargs:
@@ -68,21 +62,21 @@ def _place(group: Group, source: Place | None, func: Any, args: Any, kwargs: dic
         return _convert(group, func, args, kwargs)
 
     asked = kwargs.get("device")
-    if asked is None and func in _device_constructors():
-        asked = _default_device()
+    if asked is None:
+        asked = modes.default_device_for(func)
     if asked is not None:
         device = _resolve(asked)
         if device.type == "cuda":
             kwargs = {**kwargs, "device": _CPU}
         elif source is None or device != _CPU:
             return func(*args, **kwargs)
-        return _settle(func(*args, **kwargs), group, device, tensor_arguments(args, kwargs))
+        return _put_on_device(func(*args, **kwargs), group, device, tensors_in((args, kwargs)))
 
     result = func(*args, **kwargs)
     if source is not None:
         if name == "new_tensor":  # the result follows `self`, not the data
             source = place_of(args[0])
-        known = [cpu_storage(tensor) for tensor in tensor_arguments(args, kwargs)]
+        known = [cpu_storage(tensor) for tensor in tensors_in((args, kwargs))]
         for storage in map(cpu_storage, tensors_in(result)):
             if source and storage is not None and not any(storage is each for each in known):
                 places.setdefault(storage, Place(group, source.device))
@@ -100,7 +94,7 @@ def _convert(group: Group, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     really_on_gpu = tensor.is_cuda
     if really_on_gpu or (device.type != "cuda" and (place is None or device != _CPU)):
         return func(*args, **kwargs)
-    return _settle(tensor.to(_CPU, **options), group, device, [tensor])
+    return _put_on_device(tensor.to(_CPU, **options), group, device, [tensor])
 
 
 def _parse_conversion(name: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
@@ -137,7 +131,7 @@ def _parse_conversion(name: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[s
     return asked, {**options, "dtype": dtype, "copy": kwargs.get("copy", flags[1:] == [True])}
 
 
-def _settle(result: Any, group: Group, device: torch.device, inputs: list[torch.Tensor]) -> Any:
+def _put_on_device(result: Any, group: Group, device: torch.device, inputs: list[torch.Tensor]) -> Any:
     """Put a result on the device that was named. A change of device is always a copy."""
     if not isinstance(result, torch.Tensor):
         return result
@@ -170,14 +164,6 @@ def _resolve(device: Any) -> torch.device:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return torch.device("cuda", index)
     return _CPU if resolved.type == "cpu" else resolved
-
-
-def _default_device() -> torch.device | None:
-    """Read `with torch.device(...)`. torch.get_default_device() would start CUDA."""
-    for mode in _get_current_function_mode_stack():
-        if isinstance(mode, DeviceContext):
-            return mode.device
-    return None
 
 
 def _describe(tensor: torch.Tensor, place: Place) -> str:

@@ -10,71 +10,94 @@ from dataclasses import replace
 
 import torch
 
-from tms_integrations import _moves, _native, settings
-from tms_integrations._deferred.block import Block
+from tms_integrations import _memory, settings
+from tms_integrations._base import arguments
 from tms_integrations._deferred.loading import load
-from tms_integrations._deferred.places import Group, Pack, Slot, places
-from tms_integrations._deferred.storages import placeholders, survey
+from tms_integrations._deferred.mode import DeferringMode
+from tms_integrations._deferred.places import Group, Slot, places
+from tms_integrations._deferred.storages import placeholders, storages_of
 from tms_integrations._deferred.tensors import gather
-from tms_integrations._moves import Progress
+from tms_integrations._memory import Progress
+from tms_integrations._native.archive import Archive
+from tms_integrations._native.library import trim_heap
+from tms_integrations._torch import allocator, modes
 from tms_integrations.errors import MemorySaverError
 from tms_integrations.saver import TorchMemorySaver
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Held]:
-    """Hold what the block puts on a GPU in CPU memory, without starting CUDA."""
+    """Hold what the block puts on a GPU in CPU memory, without starting CUDA.
+
+    Returns:
+        A context manager that yields a `Held`, whose `pack()` and `move()` act on those tensors.
+
+    Raises:
+        MemorySaverError: The block is inside another `deferred()` block.
+
+    Example:
+        >>> with deferred() as held:
+        ...     model = torch.nn.Linear(8, 8).cuda()
+        >>> held.pack()
+        >>> held.move(tag="weights")  # here, or in a forked worker
+    """
     group = Group()
-    block = Block(group)
-    block.start()
+    mode = DeferringMode(group)
+    mode.start()
     try:
-        with block:
-            yield Held(group, block)
-        block.warn_if_cuda_started()
+        with mode:
+            yield Held(group, mode)
+        mode.warn_if_cuda_started()
     finally:
-        if block.deferring:
-            block.stop()
+        if mode.deferring:
+            mode.stop()
             gather(group)
 
 
 class Held:
     """The tensors that one `deferred()` block placed on a GPU."""
 
-    def __init__(self, group: Group, block: Block) -> None:
+    def __init__(self, group: Group, mode: DeferringMode) -> None:
         self._group = group
-        self._block = block
+        self._mode = mode
         self._pid = os.getpid()
         self._moved = False
 
     def pack(self, *, progress: Progress | None = None) -> None:
         """Write the tensors to the backup folder, and free their RAM.
 
-        Each storage is written once. `progress(done_bytes, total_bytes)` follows the write.
+        Each storage is written once, however many tensors use it.
+
+        Args:
+            progress: Called with the bytes done and the bytes in all.
+
+        Raises:
+            BackupError: The folder is full or cannot be used.
+            MemorySaverError: The tensors have already been moved.
         """
-        _check_progress(progress)
+        arguments.progress(progress)
         if self._moved:
             raise MemorySaverError(
                 "cannot pack: the tensors were moved. Use pause(tag, backup='disk') on their tag."
             )
-        shared = [s for s in survey(self._group) if s.place.slot is None and s.storage.nbytes()]
+        shared = [s for s in storages_of(self._group) if s.place.slot is None and s.storage.nbytes()]
         if not shared:
             return
         sizes = [each.storage.nbytes() for each in shared]
         pieces = [(each.storage.data_ptr(), each.storage.nbytes()) for each in shared]
         empty = placeholders(sizes)
-        archive = _native.Archive(settings.backup_folder())
+        archive = Archive(settings.backup_folder(), len(shared))
         try:
-            _moves.run("pack", lambda meter: archive.write(pieces, meter), progress)
+            _memory.run_with_progress("pack", lambda meter: archive.write(pieces, meter), progress)
         except BaseException:
             archive.close()
             raise
         # From here on the slots own the archive: it closes when the last packed tensor is gone.
-        pack = Pack(archive, len(shared))
         for index, storage in enumerate(empty):
-            places[storage] = replace(shared[index].place, slot=Slot(pack, index))
+            places[storage] = replace(shared[index].place, slot=Slot(archive, index))
             shared[index].exchange(storage)
         shared.clear()
-        _native.trim_heap()
+        trim_heap()
 
     def move(
         self,
@@ -87,14 +110,25 @@ class Held:
     ) -> None:
         """Give the tensors real memory, in the region that the first three arguments describe.
 
-        Each goes to the device that it reports, or all go to `device`, which may be the CPU.
         If this fails, nothing has changed. Once it has succeeded, it does nothing.
+
+        Args:
+            tag, enable_cpu_backup, enable_disk_backup: As for `TorchMemorySaver.region`.
+            device: Where all tensors go, which may be the CPU. By default each goes to the
+                device that it reports.
+            progress: Called with the bytes done and the bytes in all.
+
+        Raises:
+            OutOfMemoryError: The device has no room.
+            BackupError: The file that `pack()` wrote is damaged.
+            MemorySaverError: CUDA was started before this process was forked, or the device
+                does not exist.
         """
-        _check_progress(progress)
+        arguments.progress(progress)
         if self._moved:
             return
-        shared = survey(self._group)
-        with torch._C.DisableTorchFunction():
+        shared = storages_of(self._group)
+        with modes.no_torch_function():
             targets = [each.place.device if device is None else _device(device) for each in shared]
             self._start_cuda({target for target in targets if target.type == "cuda"})
             region = functools.partial(
@@ -102,11 +136,11 @@ class Held:
             )
             storages = load(shared, targets, tag, region, progress)
         self._moved = True
-        self._block.stop()
+        self._mode.stop()
         for each, storage in zip(shared, storages, strict=True):
             each.exchange(storage)
         shared.clear()
-        _native.trim_heap()
+        trim_heap()
 
     def _start_cuda(self, devices: set[torch.device]) -> None:
         if not devices:
@@ -117,7 +151,7 @@ class Held:
             "outside it: even torch.cuda.is_available() starts the driver, unless "
             "PYTORCH_NVML_BASED_CUDA_CHECK=1 is set."
         )
-        if torch.cuda._is_in_bad_fork():
+        if allocator.forked_after_cuda_started():
             raise MemorySaverError(f"cannot move: {forked_too_late}")
         try:
             torch.cuda.init()
@@ -145,8 +179,3 @@ def _device(device: torch.device | str | int) -> torch.device:
     if parsed.type not in ("cuda", "cpu"):
         raise ValueError(f"device must be a CUDA device or the CPU, not {device!r}")
     return parsed
-
-
-def _check_progress(progress: object) -> None:
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress must be callable or None, not {type(progress).__name__}")

@@ -1,4 +1,4 @@
-"""Allocate the real storages of a move, and fill them from disk or RAM."""
+"""Allocate the real storages for `Held.move()`, and fill them from disk or RAM."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from tms_integrations import _moves
-from tms_integrations._deferred.places import Pack
+from tms_integrations import _memory
 from tms_integrations._deferred.storages import Shared
-from tms_integrations._moves import Progress
-from tms_integrations._runtime import runtime
+from tms_integrations._memory import Progress
+from tms_integrations._native.archive import Archive
 from tms_integrations.errors import OutOfMemoryError
 
 Region = Callable[..., AbstractContextManager[object]]
@@ -38,7 +37,7 @@ def load(
     except BaseException:
         if storages:
             storages.clear()  # the traceback would keep them alive
-            runtime.trim(tag)
+            _memory.trim(tag)
         raise
     return [storages[i] for i in range(len(shared))]
 
@@ -61,8 +60,8 @@ def _fill(
 ) -> None:
     total = sum(each.storage.nbytes() for each in shared)
     done = 0
-    reads: dict[tuple[Pack, torch.device], list[int]] = {}  # address 0 skips a piece
-    read_bytes: dict[tuple[Pack, torch.device], int] = {}
+    reads: dict[tuple[Archive, torch.device], list[int]] = {}  # address 0 skips a piece
+    read_bytes: dict[tuple[Archive, torch.device], int] = {}
     for i, each in enumerate(shared):
         slot = each.place.slot
         if slot is None:
@@ -71,17 +70,17 @@ def _fill(
             if progress is not None:
                 progress(done, total)
             continue
-        key = (slot.pack, storages[i].device)
+        key = (slot.archive, storages[i].device)
         if key not in reads:
-            reads[key], read_bytes[key] = [0] * slot.pack.pieces, 0
+            reads[key], read_bytes[key] = [0] * slot.archive.pieces, 0
         reads[key][slot.index] = storages[i].data_ptr()
         read_bytes[key] += each.storage.nbytes()
 
-    for (pack, device), addresses in reads.items():
+    for (archive, device), addresses in reads.items():
         index = device.index if device.type == "cuda" else -1
-        read = functools.partial(pack.archive.read, addresses, index)
-        _moves.run("move", read, progress and _part_of(progress, done, total))
-        done += read_bytes[pack, device]
+        read = functools.partial(archive.read, addresses, index)
+        _memory.run_with_progress("move", read, progress and _part_of(progress, done, total))
+        done += read_bytes[archive, device]
 
 
 def _part_of(progress: Progress, before: int, total: int) -> Progress:

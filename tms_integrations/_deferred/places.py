@@ -7,22 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
-from tms_integrations._native import Archive
-
-
-class Pack:
-    """The file that one `pack()` wrote."""
-
-    def __init__(self, archive: Archive, pieces: int) -> None:
-        self.archive = archive
-        self.pieces = pieces
+from tms_integrations._native.archive import Archive
+from tms_integrations._torch import modes
+from tms_integrations._torch.tensors import own_storage
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a packed storage's bytes are."""
+    """Where on disk a storage's bytes are, after `Held.pack()`."""
 
-    pack: Pack
+    archive: Archive
     index: int
 
 
@@ -30,7 +24,7 @@ class Group:
     """All that one `deferred()` block holds."""
 
     def __init__(self) -> None:
-        # By id, as tensors compare by value. Only tensors that wear a deferred class are here.
+        # The tensors that have a deferred class. The key is the id, as tensors compare by value.
         self.tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
@@ -38,7 +32,7 @@ class Group:
 class Place:
     group: Group
     device: torch.device  # the CUDA device that the storage's tensors report
-    slot: Slot | None = None  # set once packed
+    slot: Slot | None = None  # set once the bytes are on disk
 
 
 places: weakref.WeakKeyDictionary[torch.UntypedStorage, Place] = weakref.WeakKeyDictionary()
@@ -46,12 +40,9 @@ places: weakref.WeakKeyDictionary[torch.UntypedStorage, Place] = weakref.WeakKey
 
 def cpu_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Return the storage of a dense CPU tensor, the only kind that can be deferred."""
-    with torch._C.DisableTorchFunction():
+    with modes.no_torch_function():
         dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-        wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if tensor.is_cpu and dense and not wrapper and torch._C._has_storage(tensor):
-            return tensor.untyped_storage()
-    return None
+        return own_storage(tensor) if tensor.is_cpu and dense else None
 
 
 def place_of(tensor: torch.Tensor) -> Place | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tms_integrations._deferred.places import place_of
+from tms_integrations._torch.tensors import tensors_in
 from tms_integrations.errors import PausedMemoryError
 
 _INDEXING = frozenset(["__getitem__", "__setitem__", "index_put", "index_put_"])
@@ -38,7 +38,7 @@ _ACROSS_DEVICES = frozenset(
     ]
 )
 
-# What needs no contents, besides reading a property.
+# Operations that work while the contents are on disk. Reading any property works too.
 _WHILE_PACKED = frozenset(
     [
         "size",
@@ -84,18 +84,6 @@ def name_of(func: Any) -> str:
     return name
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-
-
-def tensor_arguments(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return list(tensors_in([args, *kwargs.values()]))
-
-
 def refuse_packed(func: Any, tensors: list[torch.Tensor]) -> None:
     name = name_of(func)
     if name in _WHILE_PACKED or name.endswith(".__get__"):
@@ -114,7 +102,7 @@ def refuse_mixed_devices(name: str, args: Any, tensors: list[torch.Tensor]) -> N
     if name in _ACROSS_DEVICES:
         return
     if name in _INDEXING:
-        _refuse_foreign_indices(args[0], list(tensors_in(args[1])))
+        _refuse_foreign_indices(args[0], tensors_in(args[1]))
         if name == "__getitem__" or not any(index.dim() for index in tensors_in(args[1])):
             return  # assigning to a slice is a copy, which may cross devices
         tensors = [args[0], *tensors_in(args[2:3])]

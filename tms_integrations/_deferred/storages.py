@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 import torch
 
 from tms_integrations._deferred.places import Group, Place, places
-from tms_integrations._deferred.tensors import dress, gather
+from tms_integrations._deferred.tensors import gather, set_deferred_class
+from tms_integrations._torch import modes
+from tms_integrations._torch.tensors import negated_view
 
 
 @dataclass
@@ -22,24 +24,24 @@ class Shared:
     def exchange(self, storage: torch.UntypedStorage) -> None:
         """Point each tensor at `storage`, keeping its identity, geometry and autograd flags.
 
-        The old storage is only let go of: whatever else still refers to it stays valid.
+        The old storage is not freed, so whatever else still refers to it stays valid.
         """
-        with torch._C.DisableTorchFunction():
+        with modes.no_torch_function():
             for tensor in self.tensors:
                 with torch.inference_mode(tensor.is_inference()):
                     twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
                     twin.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
                     twin = twin.conj() if tensor.is_conj() else twin
-                    tensor.data = torch._neg_view(twin) if tensor.is_neg() else twin
-                dress(tensor)
-            # A view's grad_fn remembers the device. A new version has it built afresh.
+                    tensor.data = negated_view(twin) if tensor.is_neg() else twin
+                set_deferred_class(tensor)
+            # A view's grad_fn remembers the device. Raising the version makes torch rebuild it.
             torch.autograd.graph.increment_version(self.tensors)
 
 
-def survey(group: Group) -> list[Shared]:
+def storages_of(group: Group) -> list[Shared]:
     shared: dict[torch.UntypedStorage, Shared] = {}
     tensors = gather(group)
-    with torch._C.DisableTorchFunction():
+    with modes.no_torch_function():
         for tensor in tensors:
             storage = tensor.untyped_storage()
             shared.setdefault(storage, Shared(storage, places[storage])).tensors.append(tensor)
@@ -51,12 +53,12 @@ def placeholders(sizes: list[int]) -> list[torch.UntypedStorage]:
 
     On these a packed tensor keeps its true strides and offset, and its views stay its views.
     """
-    spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
-    pages = mmap.mmap(-1, sum(spans), flags=mmap.MAP_PRIVATE)
+    page_sizes = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
+    pages = mmap.mmap(-1, sum(page_sizes), flags=mmap.MAP_PRIVATE)
     storages, offset = [], 0
-    with torch._C.DisableTorchFunction():
-        for size, span in zip(sizes, spans, strict=True):
+    with modes.no_torch_function():
+        for size, page_size in zip(sizes, page_sizes, strict=True):
             window = torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=offset)
             storages.append(window.untyped_storage())
-            offset += span
+            offset += page_size
     return storages

@@ -9,8 +9,8 @@ from typing import Any
 
 from tms_integrations import __version__, settings, torch_memory_saver
 from tms_integrations._engines import metrics
-from tms_integrations._runtime import runtime
-from tms_integrations._units import format_bytes
+from tms_integrations import _memory
+from tms_integrations._base.units import format_bytes
 
 
 class EngineMemory:
@@ -32,17 +32,17 @@ class EngineMemory:
         asked = settings.PREPARE.get()
         self.report()
         if plan and (prepare_by_default if asked is None else asked):
-            runtime.prepare(plan)
+            _memory.prepare(plan)
 
     def release(
         self, plan: Mapping[str, str | None], discard: Sequence[tuple[int, int]] = ()
     ) -> list[str]:
         """Pause the active tags of `plan`, all or none. Returns them."""
-        plan = {tag: backup for tag, backup in plan.items() if tag not in runtime.paused}
+        plan = {tag: backup for tag, backup in plan.items() if not _memory.is_paused(tag)}
         if plan:
             start = time.perf_counter()
             try:
-                runtime.pause(plan, discard=discard)
+                _memory.pause(plan, discard=discard)
             except Exception as error:
                 self._failed("release", plan, error)
                 raise
@@ -51,12 +51,12 @@ class EngineMemory:
 
     def resume(self, tags: Iterable[str], timeout: float | None = None) -> list[str]:
         """Resume the paused ones of `tags`, all or none. Returns them."""
-        tags = [tag for tag in tags if tag in runtime.paused]
+        tags = [tag for tag in tags if _memory.is_paused(tag)]
         if tags:
             wait = settings.RESUME_TIMEOUT.get() if timeout is None else timeout
             start = time.perf_counter()
             try:
-                runtime.resume(tags, timeout=wait)
+                _memory.resume(tags, timeout=wait)
             except Exception as error:
                 self._failed("resume", tags, error)
                 raise

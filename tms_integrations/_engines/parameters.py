@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tms_integrations import _pools
-from tms_integrations._runtime import runtime
+from tms_integrations._torch import allocator
+from tms_integrations import _memory
 
 
 def discardable_ranges(tag: str, storages: Collection[int]) -> list[tuple[int, int]]:
@@ -18,8 +18,8 @@ def discardable_ranges(tag: str, storages: Collection[int]) -> list[tuple[int, i
         return []
     blocks = sorted(
         (block["address"], block["size"])
-        for segment in _pools.segments()
-        if (managed := runtime.segment_at(segment["address"])) and managed.tag == tag
+        for segment in allocator.segments()
+        if (managed := _memory.segment_at(segment["address"])) and managed.tag == tag
         for block in segment["blocks"]
         if block["state"] == "inactive" or block["address"] in storages
     )

@@ -7,10 +7,11 @@ from collections import Counter
 
 import torch
 
-from tms_integrations import _pools
-from tms_integrations._guards.watcher import StorageWatcher, storages_in
-from tms_integrations._runtime import runtime
-from tms_integrations._sites import caller
+from tms_integrations import _memory
+from tms_integrations._base.sites import UNKNOWN, caller
+from tms_integrations._guards.watcher import StorageWatcher
+from tms_integrations._torch import allocator
+from tms_integrations._torch.tensors import storages_in
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
 _LISTED = 5
@@ -23,8 +24,8 @@ class _Input:
         self.address = storage.data_ptr()
         self.nbytes = storage.nbytes()
         self.first_use = f"{operation} at {caller()}"
-        # A list, so that the callback refers to no `self` and dies with it.
-        self._freed_at = freed_at = ["an unknown place"]
+        # The callback writes to a list, because a reference to `self` would make a cycle.
+        self._freed_at = freed_at = [UNKNOWN]
         self._storage = weakref.ref(storage, lambda _: freed_at.append(caller()))
 
     def fault(self) -> tuple[str, str] | None:
@@ -34,9 +35,9 @@ class _Input:
             return "freed", f"freed at {self._freed_at[-1]}"
         if storage.data_ptr() != self.address or storage.nbytes() < self.nbytes:
             return "moved", f"resized to {storage.nbytes()} bytes at {storage.data_ptr():#x}"
-        if runtime.paused and (segment := runtime.segment_at(self.address)) and segment.paused:
-            site = runtime.paused.get(segment.tag, "an unknown place")
-            return "paused", f"paused with tag {segment.tag!r} at {site}"
+        segment = _memory.segment_at(self.address) if _memory.any_paused() else None
+        if segment and segment.paused:
+            return "paused", f"paused with tag {segment.tag!r} at {_memory.pause_site(segment.tag)}"
         return None
 
 
@@ -64,7 +65,7 @@ class InputRecorder(StorageWatcher):
         # The pool outlives its tensors, so an earlier graph's output may be freed safely.
         pool = [
             range(segment["address"], segment["address"] + segment["total_size"])
-            for segment in _pools.segments(self._pool_id)
+            for segment in allocator.segments(self._pool_id)
         ]
         self._inputs = [
             each for each in self._inputs if not any(each.address in segment for segment in pool)

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 from torch import overrides
-from torch.utils import _python_dispatch as dispatch
-from torch.utils._device import DeviceContext
 
-from tms_integrations._guards.watcher import StorageWatcher, storages_in
-from tms_integrations._runtime import runtime
+from tms_integrations import _memory, settings
+from tms_integrations._guards.watcher import StorageWatcher
+from tms_integrations._torch import modes
+from tms_integrations._torch.tensors import storages_in
 from tms_integrations.errors import PausedMemoryError
 
 _READERS = {
@@ -49,7 +49,7 @@ _WATCHED = frozenset([*_READERS, *_PRINTERS, torch.Tensor.untyped_storage])
 
 
 def _paused_tag(storage: torch.UntypedStorage) -> str | None:
-    segment = runtime.segment_at(storage.data_ptr())
+    segment = _memory.segment_at(storage.data_ptr())
     return segment.tag if segment is not None and segment.paused else None
 
 
@@ -59,13 +59,13 @@ def _refuse_if_paused(operation: str, storage: torch.UntypedStorage) -> None:
         raise PausedMemoryError(
             f"{operation} cannot use a tensor of tag {tag!r} ({storage.nbytes()} bytes at "
             f"{storage.data_ptr():#x}), which was paused at "
-            f"{runtime.paused.get(tag, 'an unknown place')}. Call resume({tag!r}) first."
+            f"{_memory.pause_site(tag)}. Call resume({tag!r}) first."
         )
 
 
 class _OperatorGuard(StorageWatcher):
     def is_watching(self) -> bool:
-        return bool(runtime.paused)
+        return _memory.any_paused()
 
     def touch(self, operation: str, storage: torch.UntypedStorage) -> None:
         _refuse_if_paused(operation, storage)
@@ -76,7 +76,7 @@ class _MethodGuard(overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and func in _WATCHED and runtime.paused:
+        if not torch.compiler.is_compiling() and func in _WATCHED and _memory.any_paused():
             if func in _PRINTERS:
                 for storage in storages_in(args[0]):
                     if (tag := _paused_tag(storage)) is not None:
@@ -95,7 +95,7 @@ def _describe(tensor: torch.Tensor, tag: str) -> str:
 
 
 def _serializer() -> str | None:
-    """Name the operation if pickle wants the storage: for plain tensors it tells no mode."""
+    """Name the operation if pickle is the caller. No mode sees a plain tensor being pickled."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code is torch.Tensor.__reduce_ex__.__code__:
@@ -117,25 +117,13 @@ class _ThreadGuard:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._modes = (_MethodGuard(), _OperatorGuard())
-        self._restack(self._modes)
-
-    def _restack(self, ours: tuple[Any, ...]) -> None:
-        # A `with` block that is open now will pop the top mode when it ends, so ours go
-        # underneath. Only torch's default-device mode insists on being lowest.
-        functions = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()]
-        operators = [dispatch._pop_mode() for _ in dispatch._get_current_dispatch_mode_stack()]
-        functions = [*ours[:1], *(mode for mode in reversed(functions) if mode not in self._modes)]
-        operators = [*ours[1:], *(mode for mode in reversed(operators) if mode not in self._modes)]
-        for mode in sorted(functions, key=lambda mode: not isinstance(mode, DeviceContext)):
-            overrides._push_mode(mode)
-        for mode in operators:
-            dispatch._push_mode(mode)
+        modes.set_lowest_modes(add=self._modes, remove=())
 
     def __del__(self) -> None:
-        # Left in place, torch would drop the modes after the thread has given up Python, which
+        # Left in place, torch would drop the modes after the thread's Python state is gone, which
         # aborts the process if the interpreter is shutting down by then.
         if threading.get_ident() == self._thread:
-            self._restack(())
+            modes.set_lowest_modes(add=(), remove=self._modes)
 
 
 _this_thread = threading.local()
@@ -147,8 +135,10 @@ def _guard_this_thread() -> None:
         _this_thread.guard = _ThreadGuard()
 
 
-def guard_process() -> None:
-    """Guard this thread from now on, and each thread that starts later."""
+def apply_setting() -> None:
+    """If TMS_GUARD is on, guard this thread from now on, and each thread that starts later."""
+    if not settings.GUARD.get():
+        return
     _guard_this_thread()
     if not _watching_new_threads.acquire(blocking=False):
         return
@@ -156,7 +146,7 @@ def guard_process() -> None:
     profiler = threading.getprofile()
 
     # torch's modes belong to a thread, and the profile hook is Python's one way to run code at
-    # the start of every thread. It steps aside at its first call.
+    # the start of every thread. It removes itself at its first call.
     def on_thread_start(frame: FrameType, event: Any, arg: object) -> None:
         sys.setprofile(profiler)
         _guard_this_thread()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from tms_integrations._torch import modes
+from tms_integrations._torch.tensors import storages_in
 
 # These take a tensor for its shape, type or address alone, although they return no view of it.
 _LEAVE_CONTENTS_ALONE = frozenset(
@@ -37,44 +37,15 @@ _LEAVE_CONTENTS_ALONE = frozenset(
 )
 
 
-def storages_in(value: object) -> Iterator[torch.UntypedStorage]:
-    """Yield the storages of the non-empty tensors in nested lists, tuples and dicts."""
-    if isinstance(value, torch.Tensor):
-        with torch._C.DisableTorchFunction():
-            found = _storages_of(value)
-        yield from found
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from storages_in(item)
-
-
-def _storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
-    if tensor.is_meta or tensor.numel() == 0:
-        return []
-    if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        parts = []
-    elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    else:
-        return [tensor.untyped_storage()] if torch._C._has_storage(tensor) else []
-    return list(storages_in(parts))
-
-
 @functools.cache
-def _touches_contents(op: OpOverload) -> bool:
-    name = op._schema.name
+def _touches_contents(op: Any) -> bool:
+    name = modes.schema_of(op).name
     if op.is_view or name in _LEAVE_CONTENTS_ALONE:
         return False
     return torch.Tag.inplace_view not in op.tags or name.startswith("aten::resize")
 
 
-class StorageWatcher(TorchDispatchMode):
+class StorageWatcher(modes.DispatchMode):
     """Calls `touch` before each operation, and `created` after it."""
 
     supports_higher_order_operators = True
@@ -97,26 +68,16 @@ class StorageWatcher(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.is_watching() or not isinstance(func, OpOverload):
+        if not self.is_watching() or not modes.is_operator(func):
             return func(*args, **kwargs)
         if func.is_view:
-            return self._run_view(func, args, kwargs)
+            # In inference mode `to`, `reshape` and `contiguous` arrive whole. They are declared
+            # as views but may copy, so watch the operators that they are made of.
+            return modes.run_in_parts(self, func, args, kwargs)
         if _touches_contents(func):
             for storage in storages_in((args, kwargs)):
                 self.touch(str(func), storage)
         result = func(*args, **kwargs)
-        if not func._schema.is_mutable:
+        if not modes.schema_of(func).is_mutable:
             self.created(result)
         return result
-
-    def _run_view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        # In inference mode `to`, `reshape` and `contiguous` arrive whole. They are declared as
-        # views but may copy, so watch what they are made of.
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        if not op.has_kernel_for_dispatch_key(composite):
-            return op(*args, **kwargs)
-        _push_mode(self)
-        try:
-            return op.decompose(*args, **kwargs)
-        finally:
-            _pop_mode()

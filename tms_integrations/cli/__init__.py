@@ -22,7 +22,17 @@ _PROGRAM = "tms-integrations"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit code."""
+    """Run one command.
+
+    Args:
+        argv: The arguments after the program's name. By default, those of this process.
+
+    Returns:
+        The exit code: 0 for success, 1 for a failure, 130 after Ctrl-C.
+
+    Raises:
+        SystemExit: For wrong usage (code 2), `--help` and `--version`.
+    """
     args = _parser().parse_args(argv)
     try:
         code: int = args.func(args)

@@ -20,13 +20,13 @@ def register(subparsers: Any) -> None:
         metavar="NAME",
         help="a Hugging Face causal language model, by name or folder (default: a built-in one)",
     )
-    parser.set_defaults(func=_demo)
+    parser.set_defaults(func=_run)
 
 
-def _demo(args: argparse.Namespace) -> int:
-    from tms_integrations.demo._cycle import run_cycle
-    from tms_integrations.demo._huggingface import HuggingFaceModel
-    from tms_integrations.demo._tiny import TinyModel
+def _run(args: argparse.Namespace) -> int:
+    from tms_integrations.cli._demo._cycle import run_cycle
+    from tms_integrations.cli._demo._huggingface import HuggingFaceModel
+    from tms_integrations.cli._demo._tiny import TinyModel
 
     changed = run_cycle(TinyModel() if args.model is None else HuggingFaceModel(args.model))
     if changed:

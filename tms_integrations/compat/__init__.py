@@ -20,6 +20,10 @@ def install() -> None:
 
     Call it before anything imports that package. A second call does nothing. It cannot preload
     the hook into a running process: whole-process mode needs ``tms-integrations run``.
+
+    Raises:
+        MemorySaverError: The real ``torch_memory_saver`` has already been imported.
+        ValueError: The package's path cannot be written into PYTHONPATH or LD_PRELOAD.
     """
     imported = sys.modules.get("torch_memory_saver")
     if imported is not None:

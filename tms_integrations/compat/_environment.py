@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tms_integrations import _preload, settings
+from tms_integrations import settings
+from tms_integrations._native.preload import entries, has_upstream_name, with_hook
 
 OVERLAY = Path(__file__).resolve().with_name("overlay")
 HOOK_STEM = "torch_memory_saver_hook_mode_preload"
-# 0.0.6 to 0.0.8 call their hook torch_memory_saver_cpp.
-_UPSTREAM_HOOK_NAMES = (HOOK_STEM, "torch_memory_saver_cpp")
 
 
 def hook() -> Path:
@@ -25,8 +23,8 @@ def hook() -> Path:
 
 def with_our_hook(ld_preload: str | None) -> str:
     """``LD_PRELOAD`` with our hook in it once, in place of any of upstream's."""
-    others = [entry for entry in _entries(ld_preload) if not _has_upstreams_name(entry)]
-    return _preload.with_hook(":".join(others) or None, hook())
+    others = [entry for entry in entries(ld_preload) if not has_upstream_name(entry)]
+    return with_hook(":".join(others) or None, hook())
 
 
 def variables(environ: Mapping[str, str], *, preload: bool = False) -> dict[str, str]:
@@ -44,14 +42,6 @@ def variables(environ: Mapping[str, str], *, preload: bool = False) -> dict[str,
     path = [str(OVERLAY), *(entry for entry in inherited if entry != str(OVERLAY))]
     changes = {"PYTHONPATH": os.pathsep.join(path)}
     ld_preload = environ.get("LD_PRELOAD")
-    if preload or settings.INIT_ENABLE.get() or any(map(_has_upstreams_name, _entries(ld_preload))):
+    if preload or settings.INIT_ENABLE.get() or any(map(has_upstream_name, entries(ld_preload))):
         changes["LD_PRELOAD"] = with_our_hook(ld_preload)
     return changes
-
-
-def _entries(ld_preload: str | None) -> list[str]:
-    return [entry for entry in re.split("[: ]", ld_preload or "") if entry]
-
-
-def _has_upstreams_name(entry: str) -> bool:
-    return os.path.basename(entry).startswith(_UPSTREAM_HOOK_NAMES)

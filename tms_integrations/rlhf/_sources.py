@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tms_integrations import torch_memory_saver
-from tms_integrations._runtime import runtime
+from tms_integrations import _memory
 from tms_integrations.errors import PausedMemoryError
 
 _Tensors: TypeAlias = (
@@ -113,7 +113,7 @@ def _gathered(name: str, tensor: Any) -> torch.Tensor:
 
 
 def _values(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    segment = runtime.segment_at(tensor.data_ptr()) if runtime.paused else None
+    segment = _memory.segment_at(tensor.data_ptr()) if _memory.any_paused() else None
     if segment is None or not segment.paused:
         return tensor.detach()
     backup = torch_memory_saver.get_cpu_backup(tensor, zero_copy=True)

@@ -22,7 +22,7 @@ from sglang.srt.runtime_context import get_parallel
 from tms_integrations import settings, torch_memory_saver
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.parameters import discardable_ranges
-from tms_integrations._runtime import runtime
+from tms_integrations import _memory
 
 
 class Adapter:
@@ -43,7 +43,7 @@ class Adapter:
         memory = EngineMemory(
             self._engine, f"dp{get_parallel().dp_rank or 0}-rank{rank}", self._logger
         )
-        runtime.declare(*GPU_MEMORY_ALL_TYPES)
+        _memory.declare(*GPU_MEMORY_ALL_TYPES)
         if envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH.get():
             # Symmetric memory leaves and re-enters the shared pool by its id in mid-capture, and
             # some runners capture into it without the adapter: it must be ours from the start.

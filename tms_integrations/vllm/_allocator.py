@@ -12,7 +12,7 @@ from vllm import device_allocator
 from tms_integrations import settings, torch_memory_saver
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.parameters import discardable_ranges
-from tms_integrations._runtime import runtime
+from tms_integrations import _memory
 
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
@@ -66,7 +66,7 @@ class Allocator:
         # Releases without this list wake exactly what is asked for.
         deferrable = getattr(device_allocator, "DEFERRABLE_TAGS", self._backups)
         due = [tag for tag in self._backups if tag in asked or tag not in deferrable]
-        if any(tag in runtime.paused for tag in due):
+        if any(_memory.is_paused(tag) for tag in due):
             gc.collect()
         return self.memory.resume(due)
 
@@ -75,7 +75,7 @@ class Allocator:
         self._release({tag: self._backups[tag] for tag in tags})
 
     def get_current_usage(self) -> int:
-        return sum(segment.size for segment in runtime.segments() if segment.tag in self._backups)
+        return sum(segment.size for segment in _memory.segments() if segment.tag in self._backups)
 
     @property
     def pointer_to_data(self) -> dict[int, Any]:
@@ -86,7 +86,7 @@ class Allocator:
                 tag=segment.tag,
                 is_asleep=segment.paused,
             )
-            for segment in runtime.segments()
+            for segment in _memory.segments()
             if segment.tag in self._backups
         }
 
@@ -95,7 +95,7 @@ class Allocator:
         self._shut_down = True
         gc.collect()
         for tag in self._backups:
-            runtime.trim(tag)
+            _memory.trim(tag)
 
     close = release_pools
 

@@ -18,8 +18,8 @@ from vllm.device_allocator.cumem import CuMemAllocator
 from tms_integrations import settings
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.patching import wrap
-from tms_integrations._runtime import runtime
-from tms_integrations._units import format_bytes
+from tms_integrations import _memory
+from tms_integrations._base.units import format_bytes
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.vllm._allocator import GRAPHS, KV_CACHE, WEIGHTS, Allocator
 
@@ -62,7 +62,7 @@ class WorkerHooks:
         return result
 
     def sleep(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        kv_was_resident = KV_CACHE not in runtime.paused and not self._cache_is_released()
+        kv_was_resident = not _memory.is_paused(KV_CACHE) and not self._cache_is_released()
         try:
             original(*args, **kwargs)
         except Exception as error:
@@ -70,7 +70,7 @@ class WorkerHooks:
                 # vLLM's last step compares the whole device's free memory, before and after.
                 self._logger.info("Another process took GPU memory while this one fell asleep")
                 return
-            if WEIGHTS not in runtime.paused and kv_was_resident:
+            if not _memory.is_paused(WEIGHTS) and kv_was_resident:
                 # Our memory stayed, but vLLM had already let go of what it manages itself.
                 self._worker.wake_up()
             raise

@@ -32,7 +32,7 @@ def run_checks() -> list[Finding]:
 def _run(name: str, check: Callable[[], Verdict]) -> Finding:
     try:
         verdict = check()
-    except Exception as failure:  # a broken machine is just when the other checks are wanted
+    except Exception as failure:  # on a broken machine, the other checks matter most
         verdict = error(
             f"the check could not run: {type(failure).__name__}: {failure}",
             "Fix the errors above. If there are none, reinstall torch and tms-integrations.",

@@ -4,63 +4,40 @@ from __future__ import annotations
 
 import importlib
 import os
-import re
+from pathlib import Path
 
+from tms_integrations import settings
+from tms_integrations._base import rules
+from tms_integrations._native import paths
+from tms_integrations._native import preload as hook
 from tms_integrations.cli._checks.finding import Verdict, error, ok, skipped, warning
-
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def allocator() -> Verdict:
-    from tms_integrations import settings
-
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
-        return error(
-            "PYTORCH_NO_CUDA_MEMORY_CACHING=1 bypasses the memory pools that regions are made of",
-            "Unset PYTORCH_NO_CUDA_MEMORY_CACHING.",
-        )
-    given = {name: os.environ[name] for name in _ALLOCATOR_VARIABLES if os.environ.get(name)}
-    for name, value in given.items():
-        options = "".join(value.split()).split(",")
-        if "backend:cudaMallocAsync" in options:
-            return error(
-                f"{name} selects cudaMallocAsync, whose memory cannot be paused",
-                f"Remove backend:cudaMallocAsync from {name}.",
-            )
-        if "expandable_segments:True" in options and settings.INIT_ENABLE.get():
-            return error(
-                f"{name} turns on expandable segments, which whole-process mode cannot pause",
-                f"Remove expandable_segments:True from {name}, or use regions instead of "
-                f"{settings.INIT_ENABLE.variable}.",
-            )
+    given = {name: os.environ[name] for name in rules.ALLOCATOR_VARIABLES if os.environ.get(name)}
+    options = "".join(",".join(given.values()).split()).split(",")
+    backend = "cudaMallocAsync" if "backend:cudaMallocAsync" in options else "native"
+    problem = rules.allocator_backend(backend)
+    if not problem and settings.INIT_ENABLE.get():
+        problem = rules.whole_process_allocator("expandable_segments:True" in options)
+    if problem:
+        return error(*problem)
     return ok(", ".join(f"{name}={value}" for name, value in given.items()) or "torch's defaults")
 
 
 def preload() -> Verdict:
-    from tms_integrations import _preload, settings
-
-    entries = re.split(r"[:\s]+", os.environ.get("LD_PRELOAD", ""))
-    package = os.path.dirname(os.path.dirname(os.path.realpath(_preload.hook_path())))
-    for entry in entries:
-        ours = os.path.realpath(entry).startswith(package + os.sep)
-        if os.path.basename(entry).startswith("torch_memory_saver_hook") and not ours:
-            return error(
-                f"LD_PRELOAD holds torch_memory_saver's own hook, {entry}",
-                "Remove it, and start the program with `tms-integrations run -- COMMAND`.",
-            )
-    if _preload.loaded():
+    package = paths.HOOK.resolve().parents[1]
+    for entry in filter(hook.has_upstream_name, hook.entries(os.environ.get("LD_PRELOAD"))):
+        if problem := rules.upstream_hook(package not in Path(entry).resolve().parents):
+            return error(f"{problem.cause}: {entry}", problem.remedy)
+    if hook.loaded():
         return ok("our hook is preloaded")
-    if settings.INIT_ENABLE.get():
-        return warning(
-            f"{settings.INIT_ENABLE.variable} is on, but does nothing without the preloaded hook",
-            "Put the hook in LD_PRELOAD: see `tms-integrations env --help`.",
-        )
+    if settings.INIT_ENABLE.get() and (problem := rules.whole_process_hook(preloaded=False)):
+        return warning(*problem)
     return ok("no hook is preloaded; regions and the engine plugins need none")
 
 
 def variables() -> Verdict:
-    from tms_integrations import settings
-
     faults = []
     for option in settings.OPTIONS:
         try:

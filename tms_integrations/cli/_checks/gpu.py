@@ -3,35 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from packaging.version import Version
+
+from tms_integrations._base import rules
+from tms_integrations._native import probes
 from tms_integrations.cli._checks.finding import Verdict, error, ok, skipped, warning
-
-if TYPE_CHECKING:
-    from tms_integrations._native import Probe
 
 _OLDEST_TORCH = "2.11"
 _OLDEST_CUDA = 12
 
 
-def probe() -> Probe:
-    from tms_integrations import _native
-
-    return _native.probe()
-
-
 def torch_version() -> Verdict:
     import torch
 
-    if torch.__version__ < f"{_OLDEST_TORCH}.0.dev0":
+    if Version(torch.__version__) < Version(f"{_OLDEST_TORCH}.dev0"):
         return error(
             f"torch {torch.__version__} is too old", f"pip install 'torch>={_OLDEST_TORCH}'"
         )
-    if torch.version.hip:
-        return warning(
-            f"torch {torch.__version__} is built for ROCm, so only CPU memory can be paused",
-            "Use the engine's own memory saver on this machine.",
-        )
+    if problem := rules.torch_build(torch.version.hip):
+        return warning(*problem)
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     return ok(f"{torch.__version__}, built {build}")
 
@@ -39,7 +30,7 @@ def torch_version() -> Verdict:
 def driver() -> Verdict:
     import torch
 
-    found = probe()
+    found = probes.probe()
     if found.driver_version is None or not found.devices:
         return warning(
             f"no GPU can be used ({found.driver_error or 'the driver lists none'}), so only CPU "
@@ -53,7 +44,7 @@ def driver() -> Verdict:
             f"the driver offers CUDA {major}.{minor}, but this torch is built without CUDA",
             "Install a CUDA build of torch.",
         )
-    needed = max(_OLDEST_CUDA, int(torch.version.cuda.partition(".")[0]))
+    needed = max(_OLDEST_CUDA, Version(torch.version.cuda).major)
     if major < needed:
         return error(
             f"the driver offers CUDA {major}.{minor}, but CUDA {needed} is needed",
@@ -65,7 +56,7 @@ def driver() -> Verdict:
 
 
 def virtual_memory() -> Verdict:
-    devices = probe().devices
+    devices = probes.probe().devices
     if not devices:
         return skipped("no GPU")
     lacking = [f"cuda:{i} ({name})" for i, (name, has_it) in enumerate(devices) if not has_it]
@@ -80,7 +71,7 @@ def virtual_memory() -> Verdict:
 def nvrtc() -> Verdict:
     import torch
 
-    found = probe()
+    found = probes.probe()
     if found.nvrtc is not None:
         return ok(f"version {found.nvrtc}")
     if not found.devices:

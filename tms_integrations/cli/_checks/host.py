@@ -7,7 +7,8 @@ import re
 import resource
 from pathlib import Path
 
-from tms_integrations.cli._checks import gpu
+from tms_integrations import settings
+from tms_integrations._native import probes
 from tms_integrations.cli._checks.finding import Verdict, error, gib, ok, warning
 
 _SYS = Path("/sys")
@@ -69,9 +70,7 @@ def _cgroup_limit() -> int | None:
 
 
 def memory() -> Verdict:
-    from tms_integrations import settings
-
-    available, limit = gpu.probe().host_available_bytes, _cgroup_limit()
+    available, limit = probes.probe().host_available_bytes, _cgroup_limit()
     cgroup = "no cgroup limit" if limit is None else f"the cgroup's limit is {gib(limit)}"
     detail = f"{gib(available)} available for backups; {cgroup}"
     budget, variable = settings.HOST_LIMIT.get(), settings.HOST_LIMIT.variable
@@ -89,13 +88,12 @@ def memory() -> Verdict:
 
 
 def backup_folder() -> Verdict:
-    from tms_integrations import _native, settings
     from tms_integrations.errors import BackupError
 
     remedy = f"Set {settings.DISK_DIR.variable} to a writable folder on a local disk with room."
     try:
         folder = settings.backup_folder()
-        found = _native.probe_folder(folder)
+        found = probes.probe_folder(folder)
     except (BackupError, OSError) as fault:
         return error(str(fault), remedy)
     detail = f"{os.fspath(folder)!r} has {gib(found.free_bytes)} free"

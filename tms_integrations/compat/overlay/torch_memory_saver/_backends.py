@@ -1,22 +1,17 @@
-"""``cpu_backup_backend``: upstream picks it for each region, and our core for each move."""
+"""``cpu_backup_backend``: upstream picks it for each region, and our core for each pause."""
 
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-from tms_integrations import settings
 
 _BACKENDS = ("pinned", "mmap")
 _VARIABLE = "TMS_INIT_CPU_BACKUP_BACKEND"
 
 _by_tag: dict[str, str] = {}
 _in_region: ContextVar[str | None] = ContextVar("cpu_backup_backend", default=None)
-# Held for a whole move, because the setting that it borrows is the process's.
-_moving = threading.RLock()
 
 
 def check(backend: str | None, enable_cpu_backup: bool) -> None:
@@ -54,17 +49,6 @@ def chosen(tag: str, backend: str | None) -> Iterator[None]:
         _in_region.set(outer)
 
 
-@contextmanager
-def applied(tag: str | None) -> Iterator[None]:
-    """Turns pinning off for a move that takes in a tag on the "mmap" backend."""
-    from tms_integrations._runtime import runtime
-
-    tags = runtime.tags() if tag is None else [tag]
-    with _moving:
-        pinned = settings.PIN.default
-        if any((_by_tag.get(name) or process_default()) == "mmap" for name in tags):
-            settings.PIN.default = False
-        try:
-            yield
-        finally:
-            settings.PIN.default = pinned
+def all_pinned(tags: list[str]) -> bool:
+    """If any tag in a call uses "mmap", none is pinned."""
+    return all((_by_tag.get(tag) or process_default()) == "pinned" for tag in tags)

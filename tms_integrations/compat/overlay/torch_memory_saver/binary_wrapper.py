@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tms_integrations import _preload
+from tms_integrations._native import preload
 
 from . import _backends
 
@@ -11,19 +11,19 @@ class _Library:
     """All of these are about the calling thread. slime uses them to keep DeepEP's buffers out."""
 
     def tms_set_interesting_region(self, interesting: bool) -> None:
-        _preload.set_managed(bool(interesting))
+        preload.set_managed(bool(interesting))
 
     def tms_get_interesting_region(self) -> bool:
-        return _preload.managed()
+        return preload.managed()
 
     def tms_get_current_tag(self) -> bytes:
-        return _preload.current()[0].encode()
+        return preload.current()[0].encode()
 
     def tms_get_enable_cpu_backup(self) -> bool:
-        return _preload.current()[1] == "host"
+        return preload.current()[1] == "host"
 
     def tms_get_enable_disk_backup(self) -> bool:
-        return _preload.current()[1] == "disk"
+        return preload.current()[1] == "disk"
 
     def tms_get_cpu_backup_backend(self) -> bytes:
         return _backends.current().encode()

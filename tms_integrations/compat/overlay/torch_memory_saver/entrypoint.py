@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tms_integrations import settings
+from tms_integrations._base import arguments
 
 from . import _backends
 from .binary_wrapper import BinaryWrapper
@@ -16,9 +17,25 @@ from .binary_wrapper import BinaryWrapper
 if TYPE_CHECKING:
     import torch
 
+    from tms_integrations._memory import Options
     from tms_integrations.saver import TorchMemorySaver as Saver
 
 _HOOK_MODES = ("preload", "torch")
+# Options that the program has set through the overlay. They go with the overlay's calls alone, so
+# that an engine in the same process keeps its own.
+_chosen: dict[str, Any] = {}
+
+
+def _options(tags: list[str]) -> Options:
+    """The settings, with upstream's defaults. Unpacked backups allow zero-copy views."""
+    from tms_integrations._memory import Options
+
+    upstream = Options.from_settings()._replace(
+        retain=settings.RETAIN.get(default=False),
+        pack=settings.PACK.get(default=False),
+        pin=settings.PIN.get(default=_backends.all_pinned(tags)),
+    )
+    return upstream._replace(**_chosen)
 
 
 class _TorchMemorySaverImpl:
@@ -29,10 +46,6 @@ class _TorchMemorySaverImpl:
 
         self.saver = tms_integrations.torch_memory_saver
         self._binary_wrapper = BinaryWrapper()
-        # Set here and not on import: SGLang imports this package even when our plugin serves it,
-        # and its engines should keep our defaults. Unpacked backups make zero-copy views real.
-        settings.RETAIN.default = False
-        settings.PACK.default = False
         _backends.process_default()  # A misspelt variable is refused now, not at the first pause.
         if os.environ.get(settings.DISK_DIR.variable, "").strip():
             # Launchers name one folder for each rank. If it cannot be made, the pause says so.
@@ -90,21 +103,27 @@ class TorchMemorySaver:
             yield
 
     def pause(self, tag: str | None = None) -> None:
-        saver = self._ours
-        with _backends.applied(tag or None):
-            saver.pause(tag or None)
+        from tms_integrations import _memory
+        from tms_integrations._guards import paused_ops
+
+        self._ensure_initialized()
+        paused_ops.apply_setting()
+        tags = _memory.select(tag or None)
+        _memory.pause(dict.fromkeys(tags), options=_options(tags))
 
     def resume(self, tag: str | None = None) -> None:
-        saver = self._ours
-        with _backends.applied(tag or None):
-            saver.resume(tag or None)
+        from tms_integrations import _memory
+
+        self._ensure_initialized()
+        tags = _memory.select(tag or None)
+        _memory.resume(tags, options=_options(tags))
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """A retained backup is also given after the resume, with the last pause's values."""
-        from tms_integrations._backups import get_cpu_backup
+        from tms_integrations._memory import read_backup
 
         self._ensure_initialized()
-        return get_cpu_backup(x, zero_copy, also_retained=True)
+        return read_backup(x, zero_copy, also_retained=True)
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
         self._ensure_initialized()
@@ -112,7 +131,7 @@ class TorchMemorySaver:
             raise ValueError("The disk backup folder cannot be an empty path.")
         folder = Path(path).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        settings.DISK_DIR.override(folder)
+        _chosen["folder"] = folder
 
     @property
     def enabled(self) -> bool:
@@ -120,7 +139,7 @@ class TorchMemorySaver:
 
     @property
     def hook_mode(self) -> str:
-        """Only remembered. Regions and graphs work without the hook, and use it if it is there.
+        """Setting it changes nothing: regions and graphs use the hook if it is preloaded.
 
         Megatron sets "torch" on import, also in a trainer that relies on whole-process mode.
         """
@@ -144,11 +163,11 @@ class TorchMemorySaver:
 
     @property
     def retain_cpu_backup(self) -> bool:
-        return self._ours.retain_cpu_backup
+        return bool(_chosen.get("retain", settings.RETAIN.get(default=False)))
 
     @retain_cpu_backup.setter
     def retain_cpu_backup(self, value: bool) -> None:
-        self._ours.retain_cpu_backup = value
+        _chosen["retain"] = arguments.switch("retain_cpu_backup", value)
 
     def _ensure_initialized(self) -> _TorchMemorySaverImpl:
         if self._impl is None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from tms_integrations._native.preload import change_env as change_env
 from tms_integrations.compat._environment import HOOK_STEM, hook
 
 
@@ -23,16 +21,3 @@ def get_binary_path() -> Path:
 
 def is_xpu() -> bool:
     return False
-
-
-@contextmanager
-def change_env(key: str, value: str) -> Iterator[None]:
-    before = os.environ.get(key)
-    os.environ[key] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(key, None)
-        else:
-            os.environ[key] = before

@@ -1,10 +1,9 @@
 """Where in the user's code something happened, for error messages."""
 
-from __future__ import annotations
-
 import sys
 from types import FrameType
 
+UNKNOWN = "an unknown place"
 _LIBRARIES = frozenset({"tms_integrations", "torch", "contextlib", "weakref"})
 
 
@@ -16,4 +15,4 @@ def caller() -> str:
         if module.partition(".")[0] not in _LIBRARIES:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
-    return "an unknown place"
+    return UNKNOWN

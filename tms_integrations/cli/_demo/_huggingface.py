@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tms_integrations.demo._model import CONTEXT
+from tms_integrations.cli._demo._model import CONTEXT
 
 _QUESTION = "What is the capital of France?"
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tms_integrations.demo._model import CONTEXT
+from tms_integrations.cli._demo._model import CONTEXT
 
 _VOCABULARY = 8192
 _WIDTH = 512

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from tms_integrations.demo._generator import Generator
-from tms_integrations.demo._model import Model
+from tms_integrations.cli._demo._generator import Generator
+from tms_integrations.cli._demo._model import Model
 from tms_integrations.saver import TorchMemorySaver
 
 
@@ -31,9 +31,9 @@ def run_cycle(model: Model) -> list[str]:
     tokens, addresses = generator.generate(), generator.addresses()
     _say("Generated", model.render(tokens))
     _say("Running", _memory_in_use(device))
-    _move("Paused", saver.pause, device)
+    _timed("Paused", saver.pause, device)
     print(f"\n{saver.stats()}\n")
-    _move("Resumed", saver.resume, device)
+    _timed("Resumed", saver.resume, device)
     tokens_after = generator.generate()
     _say("Generated", model.render(tokens_after))
 
@@ -48,15 +48,15 @@ def run_cycle(model: Model) -> list[str]:
     return changed
 
 
-def _move(label: str, move: Callable[[], None], device: torch.device) -> None:
+def _timed(label: str, call: Callable[[], None], device: torch.device) -> None:
     start = time.perf_counter()
-    move()
+    call()
     seconds = time.perf_counter() - start
     _say(label, f"{_memory_in_use(device)}, after {seconds * 1000:.0f} ms")
 
 
 def _memory_in_use(device: torch.device) -> str:
-    """Ask the driver or the kernel, not our own books."""
+    """Ask the driver or the kernel, so that the figure does not depend on the saver."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return f"{(total - free) >> 20} MiB in use on the GPU"

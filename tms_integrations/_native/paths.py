@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-_BUNDLED = Path(__file__).parent / "_lib"
+_BUNDLED = Path(__file__).parent.parent / "_lib"
 CORE = _BUNDLED / "libtmsi_core.so"
 HOOK = _BUNDLED / "libtmsi_hook.so"
 

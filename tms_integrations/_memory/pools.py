@@ -1,47 +1,26 @@
 """The torch memory pools through which CUDA tensors reach the core."""
 
 import contextlib
-import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from tms_integrations import _native
-
-PoolId = tuple[int, int]
+from tms_integrations._memory import checks
+from tms_integrations._native import allocators, registry
+from tms_integrations._torch import allocator
+from tms_integrations._torch.allocator import PoolId
 
 # A region that grew by this much is checked for as much idle memory when it ends.
 _WORTH_TRIMMING = 64 * 2**20
 
 
-@functools.cache
-def _allocator(zone: int) -> Any:
-    allocator = torch._C._cuda_customAllocator(*_native.torch_callbacks(zone))  # type: ignore[attr-defined]
-    _native.immortalize(allocator)
-    return allocator
-
-
-def segments(pool: PoolId = (0, 0)) -> list[dict[str, Any]]:
-    """torch's account of one pool's segments, or of all."""
-    # torch 2.11 drops a reference to each of these that it never took.
-    for argument in (*pool, False):
-        _native.immortalize(argument)
-    return list(torch.cuda.memory_snapshot(pool, include_traces=False))
-
-
 class Pool:
-    """A MemPool that is retired by hand and never destroyed.
-
-    Its destructor would abort torch 2.11 if any pool were in use, ours or not.
-    """
+    """A torch pool whose segments belong to one zone."""
 
     def __init__(self, zone: int, device: int) -> None:
-        with torch.cuda.device(device):
-            self._pool = torch.cuda.MemPool(_allocator(zone))
-        _native.immortalize(self._pool)
+        self._pool = allocator.new_pool(allocators.cuda_callbacks(zone), device)
         self.id: PoolId = self._pool.id
         self.device = device
 
@@ -50,14 +29,13 @@ class Pool:
         return torch.cuda.use_mem_pool(self._pool, self.device)
 
     def idle_bytes(self) -> int:
-        return sum(one["total_size"] for one in segments(self.id) if not one["active_size"])
+        return sum(one["total_size"] for one in allocator.segments(self.id) if not one["active_size"])
 
     def has_graphs(self) -> bool:
         return bool(self._pool.use_count() > 1)
 
     def retire(self) -> None:
-        """From now on empty_cache() frees each segment as it falls idle, and none is reused."""
-        torch._C._cuda_releasePool(self.device, self.id)
+        allocator.retire_pool(self.id, self.device)
 
 
 class RegionPools:
@@ -74,12 +52,12 @@ class RegionPools:
             idle = self._idle[tag][zone, device]
             pool = idle.pop() if idle else None
         pool = pool or Pool(zone, device)
-        size_before = _native.tag_bytes(tag).size_bytes
+        size_before = registry.tag_bytes(tag).size_bytes
         try:
             with pool.receiving():
                 yield
         finally:
-            grown = _native.tag_bytes(tag).size_bytes - size_before
+            grown = registry.tag_bytes(tag).size_bytes - size_before
             if grown >= _WORTH_TRIMMING and pool.idle_bytes() >= _WORTH_TRIMMING:
                 pool.retire()
                 empty_cache()
@@ -106,7 +84,7 @@ class GraphPools:
         self._leased: list[Pool] = []
 
     def _make(self, tag: str, device: int) -> Pool:
-        pool = Pool(_native.zone(tag, "graph"), device)
+        pool = Pool(registry.zone(tag, "graph"), device)
         self._by_handle[tag, device, pool.id] = pool
         return pool
 
@@ -141,8 +119,16 @@ class GraphPools:
             pool.retire()
 
 
+def trim(*tags: str) -> None:
+    """Free the segments of these tags that no tensor uses, and torch's own cache."""
+    for tag in tags:
+        region_pools.retire(tag)
+    graph_pools.retire_unused()
+    empty_cache()
+
+
 def empty_cache() -> None:
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized() and not checks.capturing():
         torch.cuda.empty_cache()
 
 

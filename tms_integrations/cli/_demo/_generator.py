@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from tms_integrations.demo._model import Model
+from tms_integrations.cli._demo._model import Model
 from tms_integrations.saver import TorchMemorySaver
 
 _NEW_TOKENS = 16

@@ -8,20 +8,21 @@ import warnings
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from tms_integrations._deferred.places import Group
 from tms_integrations._deferred.tensors import call
+from tms_integrations._torch import allocator, modes
 from tms_integrations.errors import MemorySaverError
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def cuda_started() -> bool:
-    return torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()
+    return torch.cuda.is_initialized() or allocator.forked_after_cuda_started()
 
 
-class Block(TorchFunctionMode):
+class DeferringMode(TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group
@@ -36,10 +37,11 @@ class Block(TorchFunctionMode):
         return call(self._group, func, args, kwargs or {})
 
     def start(self) -> None:
-        if any(isinstance(m, Block) and m.deferring for m in _get_current_function_mode_stack()):
+        if any(isinstance(m, DeferringMode) and m.deferring for m in modes.function_modes()):
             raise MemorySaverError("deferred() blocks cannot be nested: end the outer one first")
         self.deferring = True
-        # By default torch.cuda.is_available() starts the driver, which no forked child survives.
+        # By default torch.cuda.is_available() starts the driver, and a forked child
+        # cannot use a driver that its parent has started.
         if _ASK_NVML not in os.environ:
             os.environ[_ASK_NVML] = "1"
             self._settings.callback(os.environ.pop, _ASK_NVML, None)

@@ -2,13 +2,16 @@
 
 import torch
 
-from tms_integrations import _native, _regions
+from tms_integrations._native import abi, allocators, registry, transfers
 
 
-def get_cpu_backup(
+def read_backup(
     tensor: torch.Tensor, zero_copy: bool, *, also_retained: bool = False
 ) -> torch.Tensor | None:
-    """With `also_retained`, an active tensor gives the values that it had at the last pause."""
+    """A paused tensor's values, or None if it is active or has no backup.
+
+    With `also_retained`, an active tensor gives the values that it had at the last pause.
+    """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:
@@ -16,7 +19,7 @@ def get_cpu_backup(
     if tensor.numel() == 0:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     address = tensor.data_ptr()
-    segment = _native.segment_at(address)
+    segment = registry.segment_at(address)
     if segment is None:
         raise ValueError("this tensor was not allocated in a region, so it has no backup")
     if not (segment.paused or also_retained):
@@ -24,13 +27,13 @@ def get_cpu_backup(
 
     reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = reach * tensor.element_size()
-    view = _native.view_backup(address, nbytes) if zero_copy else None
+    view = transfers.view_backup(address, nbytes) if zero_copy else None
     if view is not None:
         raw = torch.frombuffer(view, dtype=torch.uint8)
     else:
-        with _regions.cpu_routed(_native.NO_ZONE):
+        with allocators.cpu_routed(abi.NO_ZONE):
             raw = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        if not _native.read_backup(address, nbytes, raw.data_ptr()):
+        if not transfers.read_backup(address, nbytes, raw.data_ptr()):
             return None
     values = raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
     if tensor.is_neg():

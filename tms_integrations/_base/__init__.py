@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of GPUs: units, arguments, logging, call sites and set-up rules."""

@@ -1,0 +1,62 @@
+"""Captures CUDA graphs into pausable memory."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tms_integrations._base import arguments
+from tms_integrations._memory import checks, claims, regions
+from tms_integrations._memory.pools import graph_pools
+from tms_integrations._native import registry
+from tms_integrations._torch.allocator import PoolId
+
+
+def _forbid_nccl_registration() -> None:
+    """NCCL would hold on to a graph's physical memory, and use it after we have replaced it."""
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
+def _handle(pool: Any) -> PoolId | None:
+    handle = getattr(pool, "id", pool)  # a MemPool stands for its id
+    if handle is None:
+        return None
+    if not (isinstance(handle, tuple | list) and [type(part) for part in handle] == [int, int]):
+        raise TypeError(f"pool is a handle such as graph_pool() gives, not {pool!r}")
+    return (handle[0], handle[1]) if any(handle) else None
+
+
+def graph_pool(tag: str) -> PoolId:
+    """The handle of the tag's shared graph pool."""
+    device = checks.device_number("cuda")
+    registry.tag_id(tag)
+    _forbid_nccl_registration()
+    regions.make_ready(device)
+    return graph_pools.lasting(tag, device)
+
+
+@contextlib.contextmanager
+def capture(
+    graph: Any, pool: Any, stream: torch.cuda.Stream | None, mode: str, tag: str, backup: bool
+) -> Iterator[PoolId]:
+    """`torch.cuda.graph`, with the graph's memory under `tag`. Yields the pool that holds it."""
+    if not isinstance(graph, torch.cuda.CUDAGraph):
+        raise TypeError(f"cuda_graph is a torch.cuda.CUDAGraph, not {type(graph).__name__}")
+    mode = arguments.choice("capture_error_mode", mode, ("global", "thread_local", "relaxed"))
+    handle = _handle(pool)
+    zone = registry.zone(tag, "graph")
+    checks.require_no_capture("begin a capture")
+    checks.device_number("cuda")
+    _forbid_nccl_registration()
+    stream = torch.cuda.graph(graph, stream=stream).capture_stream
+    assert stream is not None
+    device = stream.device_index
+    with claims.opened(tag, capture=True), graph_pools.lease(tag, device, handle) as pool_id:
+        regions.make_ready(device, stream)
+        if backup:
+            registry.keep_graphs(tag)
+        capturing = torch.cuda.graph(graph, pool_id, stream, mode)  # type: ignore[arg-type]
+        with regions.raw_allocations_in(zone), capturing:
+            yield pool_id

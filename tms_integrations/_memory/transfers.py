@@ -1,0 +1,173 @@
+"""Pause, resume and prepare. Each acts on all of its tags or on none."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+
+import torch
+
+from tms_integrations._base import arguments
+from tms_integrations._base.log import logger
+from tms_integrations._base.units import format_bytes
+from tms_integrations._memory import checks, claims, pools
+from tms_integrations._memory.progress import Progress, run_with_progress
+from tms_integrations._memory.tags import declare, quoted, record_pause_site
+from tms_integrations._native import transfers as native
+from tms_integrations._native.registry import paused_flag, tag_bytes
+from tms_integrations._native.transfers import Options, Plan, Ranges
+from tms_integrations.errors import MemorySaverError, OutOfMemoryError
+
+_RETRY_SECONDS = 0.02
+
+
+@dataclasses.dataclass
+class History:
+    last_move_seconds: float = 0.0
+    pauses: int = 0
+    resumes: int = 0
+    failures: int = 0
+    pause_seconds: float = 0.0
+    resume_seconds: float = 0.0
+
+
+history: defaultdict[str, History] = defaultdict(History)
+
+
+def pause(
+    plan: Plan,
+    *,
+    discard: Ranges = (),
+    progress: Progress | None = None,
+    options: Options | None = None,
+) -> None:
+    """Pause the active tags of `plan`. Whole chunks inside `discard` are left out of the backup.
+
+    Here and below, `options` default to the settings.
+    """
+    declare(*plan)
+    checks.require_no_upstream_hook()
+
+    def work() -> None:
+        wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
+        if not wanted:
+            return
+        with _recorded("pause", wanted):
+            claims.require_closed(wanted)
+            checks.require_no_capture("pause")
+            if "default" in wanted:
+                checks.require_sound_whole_process_mode()
+            pools.trim(*wanted)
+            record_pause_site(wanted)
+            call = functools.partial(native.pause, wanted, discard, options)
+            run_with_progress(f"pause {quoted(wanted)}", call, progress)
+
+    claims.run(plan, work)
+
+
+def resume(
+    tags: Sequence[str],
+    *,
+    timeout: float = 0.0,
+    progress: Progress | None = None,
+    options: Options | None = None,
+) -> None:
+    """Resume the paused ones of `tags`, waiting up to `timeout` seconds for room."""
+    declare(*tags)
+    checks.require_no_capture("resume")
+    timeout = arguments.timeout(timeout)
+
+    def attempt(paused: list[str]) -> None:
+        pools.empty_cache()  # so that what was freed during the pause is not mapped again
+        call = functools.partial(native.resume, paused, options)
+        run_with_progress(f"resume {quoted(paused)}", call, progress)
+
+    claims.run(tags, lambda: _resume(tags, timeout, attempt))
+
+
+def resume_async(
+    tags: Sequence[str], *, timeout: float = 0.0, options: Options | None = None
+) -> "Future[None]":
+    """`resume` in the background."""
+    declare(*tags)
+    timeout = arguments.timeout(timeout)
+    checks.require_no_capture("resume")
+    if any(map(paused_flag, tags)):
+        pools.empty_cache()  # in the background, this could break another thread's capture
+    attempt = functools.partial(native.resume, options=options, meter=None)
+    return claims.run_in_background(tags, lambda: _resume(tags, timeout, attempt))
+
+
+def _resume(tags: Sequence[str], timeout: float, attempt: Callable[[list[str]], None]) -> None:
+    paused = [tag for tag in dict.fromkeys(tags) if paused_flag(tag)]
+    if not paused:
+        return
+    deadline = time.monotonic() + timeout
+    with _recorded("resume", paused):
+        while True:
+            try:
+                return attempt(paused)
+            except OutOfMemoryError as error:
+                if time.monotonic() >= deadline:
+                    raise OutOfMemoryError(
+                        f"{error}. Free memory there and resume again, or give resume a timeout"
+                    ) from None
+            time.sleep(_RETRY_SECONDS)
+
+
+def prepare(plan: Plan, *, options: Options | None = None) -> "Future[None]":
+    """Take the memory for the tags' backups in the background."""
+    declare(*plan)
+    wanted = {tag: arguments.backup(backup) for tag, backup in plan.items()}
+
+    def work() -> None:
+        try:
+            with _explained("prepare", wanted):
+                native.prepare(wanted, options)
+        except Exception as error:
+            # Few callers look at the future, so log the error too. It is passed as text, because
+            # a log record that is kept would keep the traceback's tensors alive.
+            logger.warning("%s", str(error))
+            raise
+
+    checks.require_no_capture("prepare")
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()  # a backup's size depends on the contents
+    return claims.run_in_background(wanted, work)
+
+
+@contextlib.contextmanager
+def _explained(verb: str, tags: Collection[str]) -> Iterator[None]:
+    """Adds to an error what was being done."""
+    try:
+        yield
+    except MemorySaverError as error:
+        size = format_bytes(sum(tag_bytes(tag).size_bytes for tag in tags))
+        message = f"cannot {verb} {quoted(tags)} ({size}): {error}. Nothing has changed"
+        raise type(error)(message) from None
+
+
+@contextlib.contextmanager
+def _recorded(verb: str, tags: Collection[str]) -> Iterator[None]:
+    """Counts a transfer. The core's state tells if it worked, as Ctrl-C can follow a success."""
+    start = time.perf_counter()
+    try:
+        with _explained(verb, tags):
+            yield
+    finally:
+        seconds = time.perf_counter() - start
+        for tag in tags:
+            totals = history[tag]
+            if bool(paused_flag(tag)) != (verb == "pause"):
+                totals.failures += 1
+                continue
+            totals.last_move_seconds = seconds
+            if verb == "pause":
+                totals.pauses += 1
+                totals.pause_seconds += seconds
+            else:
+                totals.resumes += 1
+                totals.resume_seconds += seconds

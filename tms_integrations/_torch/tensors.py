@@ -1,0 +1,52 @@
+"""Finding tensors and their storages. Checked on torch 2.11 and 2.14."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.utils import _pytree
+
+negated_view = torch._neg_view
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def take_parameter_flag(tensor: torch.Tensor) -> bool:
+    """Remove and return the flag that `nn.Parameter(t)` sets if it does not know the class of t."""
+    return bool(vars(tensor).pop("_is_param", False))
+
+
+def own_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """The tensor's storage, or None if it is sparse or a wrapper of other tensors."""
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return None if wrapper or not torch._C._has_storage(tensor) else tensor.untyped_storage()
+
+
+def storages_in(value: object) -> Iterator[torch.UntypedStorage]:
+    """The storages of the non-empty tensors in `value`, those inside wrappers included."""
+    for tensor in tensors_in(value):
+        with torch._C.DisableTorchFunction():
+            found = _storages_of(tensor)
+        yield from found
+
+
+def _storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    if tensor.is_meta or tensor.numel() == 0:
+        return []
+    if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        return [] if (storage := own_storage(tensor)) is None else [storage]
+    return list(storages_in(parts))

@@ -1,0 +1,1 @@
+"""The models and the pause cycle behind `tms-integrations demo`."""
