@@ -92,6 +92,8 @@ tmsi_status tmsi_tag_stats(int32_t tag, tmsi_stats* stats) {
   return unless_forked([&] { *stats = registry::tag(tag).stats(); });
 }
 
+const void* tmsi_paused_flags(void) { return registry::paused_flags; }
+
 tmsi_status tmsi_keep_graphs(int32_t tag) {
   return unless_forked([&] { registry::tag(tag).keeps_graphs = true; });
 }

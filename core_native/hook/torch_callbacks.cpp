@@ -51,11 +51,11 @@ constexpr auto callbacks(std::integer_sequence<int32_t, kZone...>) {
 
 void* tmsi_torch_alloc_callback(int32_t zone) {
   static constexpr auto table = callbacks(std::make_integer_sequence<int32_t, kZones>());
-  if (zone == TMSI_ORDINARY) return reinterpret_cast<void*>(allocate_ordinary);
+  if (zone == TMSI_NO_ZONE) return reinterpret_cast<void*>(allocate_ordinary);
   if (zone < 0 || zone >= kZones) return nullptr;
   return reinterpret_cast<void*>(table[static_cast<size_t>(zone)]);
 }
 
 void* tmsi_torch_free_callback(int32_t zone) {
-  return reinterpret_cast<void*>(zone == TMSI_ORDINARY ? release_ordinary : release);
+  return reinterpret_cast<void*>(zone == TMSI_NO_ZONE ? release_ordinary : release);
 }

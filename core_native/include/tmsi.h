@@ -20,6 +20,7 @@ extern "C" {
 #define TMSI_MAX_TAG_BYTES 255
 #define TMSI_MAX_DEVICES 64
 #define TMSI_CPU (-1)
+#define TMSI_NO_ZONE (-1) /* ordinary memory, which belongs to no tag */
 
 typedef enum {
   TMSI_OK = 0,
@@ -103,6 +104,8 @@ TMSI_API tmsi_status tmsi_require_owner(void);
 TMSI_API tmsi_status tmsi_tag(const char* name, int32_t* tag);
 TMSI_API const char* tmsi_tag_name(int32_t tag); /* null past the last tag */
 TMSI_API tmsi_status tmsi_tag_stats(int32_t tag, tmsi_stats* stats);
+/* A byte for each possible tag, which is 1 from the start of a pause to the end of the resume. */
+TMSI_API const void* tmsi_paused_flags(void);
 TMSI_API tmsi_status tmsi_keep_graphs(int32_t tag);
 
 /* Memory. tmsi_free waits for the device, as cudaFree does. */
@@ -134,8 +137,7 @@ TMSI_API tmsi_status tmsi_set_nvrtc(const char* library);
 TMSI_API tmsi_status tmsi_warm(int32_t device);
 
 /* torch. The callbacks have the signatures that CUDAPluggableAllocator takes. Those of
- * TMSI_ORDINARY give plain cudaMalloc memory, even if torch is set to use expandable segments. */
-#define TMSI_ORDINARY (-1)
+ * TMSI_NO_ZONE give plain cudaMalloc memory, even if torch is set to use expandable segments. */
 TMSI_API void* tmsi_torch_alloc_callback(int32_t zone);
 TMSI_API void* tmsi_torch_free_callback(int32_t zone);
 TMSI_API tmsi_status tmsi_hook_cpu_allocator(void);

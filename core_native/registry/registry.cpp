@@ -37,6 +37,8 @@ Entry find(Address address) {
 
 }  // namespace
 
+std::atomic<bool> paused_flags[TMSI_MAX_TAGS];
+
 bool forked() { return is_forked; }
 
 void require_not_forked() {
@@ -59,7 +61,7 @@ Tag& tag_named(const std::string& name) {
     throw Error(TMSI_INVALID, "a process has at most " + std::to_string(TMSI_MAX_TAGS) +
                                   " tags. Use an existing one");
   }
-  *end = new Tag(count, name);
+  *end = new Tag(count, name, paused_flags[count]);
   ++count;
   return **end;
 }

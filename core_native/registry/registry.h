@@ -16,6 +16,7 @@ bool forked();
 Tag& tag_named(const std::string& name);
 Tag& tag(int id);
 int tag_count();
+extern std::atomic<bool> paused_flags[TMSI_MAX_TAGS];
 
 // Makes a span's addresses known, or forgets them. The caller holds the tag's mutex.
 void add_span(Tag& tag, Span& span);

@@ -12,10 +12,12 @@ namespace tmsi {
 
 class Tag {
  public:
-  Tag(int number, std::string text) : id(number), name(std::move(text)) {}
+  Tag(int number, std::string text, std::atomic<bool>& flag)
+      : id(number), name(std::move(text)), paused(flag) {}
 
   const int id;
   const std::string name;
+  std::atomic<bool>& paused;  // set at the start of a pause; changed only under the mutex
   std::atomic<bool> keeps_graphs{false};
   std::atomic<bool> in_transfer{false};
 
@@ -32,7 +34,6 @@ class Tag {
   void publish_stats() noexcept;  // for stats() to return during a transfer
 
   std::list<Span> spans;  // oldest first
-  bool paused = false;
   bool undefined = false;
   uint64_t last_move_bytes = 0;
 

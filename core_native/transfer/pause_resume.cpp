@@ -101,9 +101,10 @@ void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
   PhaseTimer timer("pause");
   std::list<LockedTag> held = lock_tags(requests, false);
   const SortedSpans spans = sort_spans(held);
-  for (const auto& entry : spans.saved) entry.first->memory->synchronize();
-  timer.end("wait for the device");
   try {
+    for (LockedTag& one : held) one.tag.paused = true;  // so that guards refuse new work from now
+    for (const auto& entry : spans.saved) entry.first->memory->synchronize();
+    timer.end("wait for the device");
     drop_backups(spans.dropped);
     for (const auto& [device, items] : spans.saved) {
       if (!items.empty()) save(*device, items, discards, options, meter);
@@ -113,6 +114,7 @@ void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
     timer.end("unmap");
   } catch (...) {
     for (Span* span : spans.all) span->remap();
+    for (LockedTag& one : held) one.tag.paused = false;
     drop_backups(spans.all);  // they are half written, and the device still has the contents
     throw;
   }
@@ -121,7 +123,6 @@ void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
     span->paused = true;
   }
   for (LockedTag& one : held) {
-    one.tag.paused = true;
     one.tag.undefined = std::any_of(one.tag.spans.begin(), one.tag.spans.end(), lost_contents);
     one.tag.last_move_bytes = one.copied_bytes;
   }

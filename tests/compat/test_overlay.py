@@ -51,7 +51,7 @@ def test_the_folder_shadows_nothing_else():
     assert names and all(name.startswith("torch_memory_saver") for name in names)
 
 
-def test_importing_it_changes_no_default_and_first_use_brings_upstreams(run):
+def test_upstreams_defaults_are_the_overlays_alone(run):
     run("""
         import sys
         from torch_memory_saver import torch_memory_saver as saver
@@ -60,7 +60,19 @@ def test_importing_it_changes_no_default_and_first_use_brings_upstreams(run):
         assert "torch" not in sys.modules
         assert settings.RETAIN.get() and settings.PACK.get()
         assert saver.retain_cpu_backup is False
-        assert not settings.RETAIN.get() and not settings.PACK.get()
+        assert settings.RETAIN.get() and settings.PACK.get()
+
+        from tests.support import MiB, kept_bytes, place, zeros
+        from tms_integrations import torch_memory_saver as ours
+
+        tensor = place(ours, "a", "cpu", zeros(4 * MiB))
+        saver.pause("a")
+        assert kept_bytes(ours.stats()["a"]) == 4 * MiB  # not packed
+        saver.resume("a")
+        assert kept_bytes(ours.stats()["a"]) == 0  # not retained
+        saver.retain_cpu_backup = False
+        ours.pause("a")
+        assert ours.stats()["a"].last_move_bytes == 0 and ours.retain_cpu_backup
         """)
 
 

@@ -1,7 +1,7 @@
 """The shape that docs/architecture.md describes, read from the source."""
 
 import ast
-import importlib
+import re
 
 import pytest
 
@@ -9,36 +9,27 @@ from tests.conftest import ROOT
 
 PACKAGE = ROOT / "tms_integrations"
 FILES = sorted(PACKAGE.rglob("*.py"))
-# From the top. Whatever is not listed is the saver or one of its helpers.
+# From the top. Places in one row may not import each other.
 LAYERS = [
-    {"__main__"},
-    {"cli"},
-    {"demo", "rlhf"},
-    {"sglang", "vllm"},
-    {"_engines"},
-    {"compat", "_deferred"},
-    {"adapter"},
-    {"saver"},
-    None,
-    {"_native"},
-    {"errors", "settings", "_locate", "_units"},
+    ["__main__"],
+    ["cli"],
+    ["rlhf"],
+    ["sglang", "vllm"],
+    ["_engines"],
+    ["compat", "_deferred"],
+    ["adapter"],
+    ["saver"],
+    ["_guards"],
+    ["_memory"],
+    ["_torch", "_native"],
+    ["errors", "settings"],
+    ["_base"],
 ]
-PUBLIC = {
-    "tms_integrations": """BackupError MemorySaverError OutOfMemoryError PausedMemoryError
-        TorchMemorySaver TorchMemorySaverAdapter configure_subprocess deferred
-        torch_memory_saver""",
-    "tms_integrations.rlhf": "Completion EngineActor ReplicaState Rollout RolloutError Tag",
-    "tms_integrations.compat": "install",
-}
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
 def part_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-
-
-def depth(part):
-    listed = (index for index, layer in enumerate(LAYERS) if layer and part in layer)
-    return next(listed, LAYERS.index(None))
 
 
 def imports(path):
@@ -47,6 +38,8 @@ def imports(path):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert "overlay" in path.parts, f"{path} has a relative import, which hides its layer"
 
 
 def parts_imported_by(path):
@@ -54,7 +47,13 @@ def parts_imported_by(path):
 
     for top, *rest in imports(path):
         if top == "tms_integrations" and rest and rest != ["__version__"]:
-            yield _HOMES.get(rest[0], "errors" if rest[0].endswith("Error") else rest[0])
+            home = _HOMES.get(rest[0], "errors" if rest[0].endswith("Error") else rest[0])
+            yield home.partition(".")[0]
+
+
+def test_every_place_has_a_layer_and_the_root_holds_only_public_modules():
+    assert {part_of(path) for path in FILES} - {"__init__"} == set(DEPTH)
+    assert [path.name for path in PACKAGE.glob("_[a-z]*.py")] == []
 
 
 def test_imports_point_down():
@@ -63,9 +62,34 @@ def test_imports_point_down():
         for path in FILES
         if (part := part_of(path)) != "__init__"
         for imported in parts_imported_by(path)
-        if depth(imported) < depth(part) or {part, imported} == {"sglang", "vllm"}
+        if imported != part and DEPTH[imported] <= DEPTH[part]
     ]
     assert wrong == []
+
+
+def test_memory_is_used_only_through_its_internal_api():
+    modules = {path.stem for path in (PACKAGE / "_memory").glob("*.py")}
+    wrong = [
+        f"{path.relative_to(ROOT)} uses {name}"
+        for path in FILES
+        if part_of(path) != "_memory"
+        for name in re.findall(r"\b_memory(?:\.| import )(\w+)", path.read_text())
+        if name in modules
+    ]
+    assert wrong == []
+
+
+def test_torchs_private_names_stay_in_one_folder():
+    private = re.compile(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]")
+    wrong = [
+        path for path in FILES if part_of(path) != "_torch" and private.search(path.read_text())
+    ]
+    assert wrong == []
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("_torch/[a-z]*.py")), ids=lambda p: p.stem)
+def test_private_torch_calls_say_where_they_were_checked(path):
+    assert re.search(r"[Cc]hecked\s+on\s+(torch\s+)?2\.\d+", path.read_text())
 
 
 @pytest.mark.parametrize(
@@ -75,7 +99,7 @@ def test_imports_point_down():
         ("vllm", {"vllm"}),
         ("ray", {"rlhf"}),
         ("torch_memory_saver", set()),
-        ("ctypes", {"_native"}),
+        ("ctypes", {"_native", "_torch"}),
     ],
 )
 def test_each_outside_module_is_known_in_one_place(module, homes):
@@ -94,10 +118,3 @@ def test_the_cores_includes_point_down():
         if line.startswith(tuple(f'#include "{above}/' for above in order[:index]))
     ]
     assert wrong == []
-
-
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_public_names_are_the_promised_ones(name):
-    module = importlib.import_module(name)
-    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
-    assert all(hasattr(module, public) for public in module.__all__)

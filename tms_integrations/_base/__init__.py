@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of GPUs: units, arguments, logging, call sites and set-up rules."""
+"""Helpers that need no torch: units, arguments, logging, call sites and set-up rules."""

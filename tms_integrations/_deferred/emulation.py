@@ -131,7 +131,9 @@ def _parse_conversion(name: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[s
     return asked, {**options, "dtype": dtype, "copy": kwargs.get("copy", flags[1:] == [True])}
 
 
-def _put_on_device(result: Any, group: Group, device: torch.device, inputs: list[torch.Tensor]) -> Any:
+def _put_on_device(
+    result: Any, group: Group, device: torch.device, inputs: list[torch.Tensor]
+) -> Any:
     """Put a result on the device that was named. A change of device is always a copy."""
     if not isinstance(result, torch.Tensor):
         return result

@@ -80,7 +80,9 @@ class Held:
             raise MemorySaverError(
                 "cannot pack: the tensors were moved. Use pause(tag, backup='disk') on their tag."
             )
-        shared = [s for s in storages_of(self._group) if s.place.slot is None and s.storage.nbytes()]
+        shared = [
+            s for s in storages_of(self._group) if s.place.slot is None and s.storage.nbytes()
+        ]
         if not shared:
             return
         sizes = [each.storage.nbytes() for each in shared]

@@ -7,10 +7,9 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tms_integrations import __version__, settings, torch_memory_saver
-from tms_integrations._engines import metrics
-from tms_integrations import _memory
+from tms_integrations import __version__, _memory, settings, torch_memory_saver
 from tms_integrations._base.units import format_bytes
+from tms_integrations._engines import metrics
 
 
 class EngineMemory:

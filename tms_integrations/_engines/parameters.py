@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tms_integrations._torch import allocator
 from tms_integrations import _memory
+from tms_integrations._torch import allocator
 
 
 def discardable_ranges(tag: str, storages: Collection[int]) -> list[tuple[int, int]]:

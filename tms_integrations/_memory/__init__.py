@@ -4,6 +4,7 @@ The names below are the internal API: everything above this package uses them, a
 modules. Whether a tag is paused is known only to the core, and read from there each time.
 """
 
+from tms_integrations._memory.accounting import stats
 from tms_integrations._memory.backups import read_backup
 from tms_integrations._memory.checks import device_number
 from tms_integrations._memory.figures import Stats, TagStats
@@ -11,7 +12,6 @@ from tms_integrations._memory.graphs import capture, graph_pool
 from tms_integrations._memory.pools import trim
 from tms_integrations._memory.progress import Progress, run_with_progress
 from tms_integrations._memory.regions import disable, process_choices, region
-from tms_integrations._memory.accounting import stats
 from tms_integrations._memory.tags import (
     any_paused,
     declare,

@@ -55,7 +55,7 @@ def require_sound_whole_process_mode() -> None:
 
 
 def require_no_capture(action: str) -> None:
-    if capturing() :
+    if capturing():
         raise MemorySaverError(f"cannot {action} during graph capture. Do it before or after")
 
 

@@ -29,7 +29,9 @@ class Pool:
         return torch.cuda.use_mem_pool(self._pool, self.device)
 
     def idle_bytes(self) -> int:
-        return sum(one["total_size"] for one in allocator.segments(self.id) if not one["active_size"])
+        return sum(
+            one["total_size"] for one in allocator.segments(self.id) if not one["active_size"]
+        )
 
     def has_graphs(self) -> bool:
         return bool(self._pool.use_count() > 1)

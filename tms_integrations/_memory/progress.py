@@ -72,5 +72,5 @@ def _watch(future: "Future[None]", meter: Meter, report: Progress) -> None:
             if total or finished:
                 report(done, total)
         except Exception:
-            logger.warning("the progress callback failed, and will not be called again", exc_info=True)
+            logger.warning("the progress callback failed, so it is turned off", exc_info=True)
             return

@@ -118,5 +118,3 @@ def _make_cublas_workspaces(device: int) -> None:
         square = torch.zeros(16, 16, dtype=torch.bfloat16, device=device)
         torch.cuda.current_blas_handle()
         torch.addmm(square[0], square, square)  # a bias leads to cuBLASLt, which has its own
-
-

@@ -8,7 +8,7 @@ CPU = -1  # in place of a CUDA device's number
 NO_ZONE = -1  # ordinary memory, which belongs to no tag
 MAX_TAGS = 1024
 BACKUP_KINDS = ("none", "host", "disk", "graph")
-INVALID, OUT_OF_MEMORY, BACKUP, NOT_OURS, NO_BACKUP = 1, 2, 3, 6, 7  # statuses
+INVALID, OUT_OF_MEMORY, BACKUP_FAILED, NOT_OURS, NO_BACKUP = 1, 2, 3, 6, 7  # statuses
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -16,7 +16,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Request(ctypes.Structure):
-    _fields_ = _fields(c_int32, "tag keep")
+    _fields_ = _fields(c_int32, "tag kind")
 
 
 class Range(ctypes.Structure):

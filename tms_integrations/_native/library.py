@@ -52,7 +52,7 @@ def check(status: int, *, allow: int = 0) -> bool:
         abi.INVALID: ValueError,
         abi.NOT_OURS: ValueError,
         abi.OUT_OF_MEMORY: errors.OutOfMemoryError,
-        abi.BACKUP: errors.BackupError,
+        abi.BACKUP_FAILED: errors.BackupError,
     }
     raise kinds.get(status, errors.MemorySaverError)(message)
 

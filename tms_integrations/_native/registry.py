@@ -88,7 +88,9 @@ def segments() -> list[Segment]:
 def segment_at(address: int) -> Segment | None:
     """The segment that holds an address, or None. Waits for a transfer of its tag to end."""
     raw = abi.Segment()
-    return _segment(raw) if check(core().tmsi_segment_at(address, raw), allow=abi.NOT_OURS) else None
+    return (
+        _segment(raw) if check(core().tmsi_segment_at(address, raw), allow=abi.NOT_OURS) else None
+    )
 
 
 def owns(address: int) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
+from tms_integrations._base.units import parse_size
 from tms_integrations._engines.client import TAGS, Tag
 from tms_integrations.rlhf import _checkpoint
-from tms_integrations._base.units import parse_size
 
 # Below this, a number was surely meant in another unit.
 _SMALLEST_BUCKET = 4096

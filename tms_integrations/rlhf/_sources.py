@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tms_integrations import torch_memory_saver
-from tms_integrations import _memory
+from tms_integrations import _memory, torch_memory_saver
 from tms_integrations.errors import PausedMemoryError
 
 _Tensors: TypeAlias = (

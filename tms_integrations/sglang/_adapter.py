@@ -19,10 +19,9 @@ from sglang.srt.model_executor.runner_utils.pool import (
 )
 from sglang.srt.runtime_context import get_parallel
 
-from tms_integrations import settings, torch_memory_saver
+from tms_integrations import _memory, settings, torch_memory_saver
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.parameters import discardable_ranges
-from tms_integrations import _memory
 
 
 class Adapter:

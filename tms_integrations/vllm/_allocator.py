@@ -9,10 +9,9 @@ from typing import Any
 
 from vllm import device_allocator
 
-from tms_integrations import settings, torch_memory_saver
+from tms_integrations import _memory, settings, torch_memory_saver
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.parameters import discardable_ranges
-from tms_integrations import _memory
 
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"

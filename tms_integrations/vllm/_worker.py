@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from vllm.device_allocator.cumem import CuMemAllocator
 
-from tms_integrations import settings
+from tms_integrations import _memory, settings
+from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.memory import EngineMemory
 from tms_integrations._engines.patching import wrap
-from tms_integrations import _memory
-from tms_integrations._base.units import format_bytes
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.vllm._allocator import GRAPHS, KV_CACHE, WEIGHTS, Allocator
 
