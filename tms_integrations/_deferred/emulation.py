@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from tms_integrations._deferred.places import Group, Place, cpu_storage, place_of, places
-from tms_integrations._deferred.rules import name_of, refuse_mixed_devices, refuse_packed
+from tms_integrations._deferred.rules import (
+    name_of,
+    refuse_mixed_devices,
+    refuse_packed,
+    tensor_arguments,
+)
 from tms_integrations._torch import modes
 from tms_integrations._torch.tensors import tensors_in
 
@@ -32,7 +37,7 @@ def emulate(group: Group | None, func: Any, args: Any, kwargs: dict[str, Any]) -
         kwargs = {key: _named(value) if key == "device" else value for key, value in kwargs.items()}
         return func(*args, **kwargs)
 
-    tensors = tensors_in((args, kwargs))
+    tensors = tensor_arguments(args, kwargs)
     source = next(filter(None, map(place_of, tensors)), None)
     if source is None:
         return func(*args, **kwargs) if group is None else _place(group, None, func, args, kwargs)
@@ -70,13 +75,13 @@ def _place(group: Group, source: Place | None, func: Any, args: Any, kwargs: dic
             kwargs = {**kwargs, "device": _CPU}
         elif source is None or device != _CPU:
             return func(*args, **kwargs)
-        return _put_on_device(func(*args, **kwargs), group, device, tensors_in((args, kwargs)))
+        return _put_on_device(func(*args, **kwargs), group, device, tensor_arguments(args, kwargs))
 
     result = func(*args, **kwargs)
     if source is not None:
         if name == "new_tensor":  # the result follows `self`, not the data
             source = place_of(args[0])
-        known = [cpu_storage(tensor) for tensor in tensors_in((args, kwargs))]
+        known = [cpu_storage(tensor) for tensor in tensor_arguments(args, kwargs)]
         for storage in map(cpu_storage, tensors_in(result)):
             if source and storage is not None and not any(storage is each for each in known):
                 places.setdefault(storage, Place(group, source.device))

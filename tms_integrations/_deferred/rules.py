@@ -84,6 +84,11 @@ def name_of(func: Any) -> str:
     return name
 
 
+def tensor_arguments(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call operates on. Those in a dict, such as deepcopy's memo, are not."""
+    return tensors_in(([arg for arg in args if not isinstance(arg, dict)], kwargs))
+
+
 def refuse_packed(func: Any, tensors: list[torch.Tensor]) -> None:
     name = name_of(func)
     if name in _WHILE_PACKED or name.endswith(".__get__"):

@@ -14,7 +14,7 @@ import torch
 
 from tms_integrations._deferred.emulation import emulate
 from tms_integrations._deferred.places import Group, place_of
-from tms_integrations._deferred.rules import name_of
+from tms_integrations._deferred.rules import name_of, tensor_arguments
 from tms_integrations._torch import modes
 from tms_integrations._torch.tensors import base_of, take_parameter_flag, tensors_in
 
@@ -37,7 +37,7 @@ class _Deferred:
 
 def call(group: Group | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`emulate`, for arguments that may have the deferred class."""
-    if not any(isinstance(tensor, _Deferred) for tensor in tensors_in((args, kwargs))):
+    if not any(isinstance(tensor, _Deferred) for tensor in tensor_arguments(args, kwargs)):
         return emulate(group, func, args, kwargs)
     name = name_of(func)
     if name in _NEED_THE_OWN_CLASS:
