@@ -1,4 +1,13 @@
 cmake_minimum_required(VERSION 3.20)
+
+# For `make dist`. Zig's compiler can target an old glibc, and links in a private C++ runtime.
+if(DEFINED ENV{TMSI_MANYLINUX})
+  cmake_host_system_information(RESULT processor QUERY OS_PLATFORM)
+  set(CMAKE_C_COMPILER python-zig cc -target ${processor}-linux-gnu.2.28)
+  set(CMAKE_CXX_COMPILER python-zig c++ -target ${processor}-linux-gnu.2.28)
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY) # or Zig builds a debug runtime too
+endif()
+
 project(tms_integrations LANGUAGES C CXX)
 
 option(TMSI_WERROR "Treat compiler warnings as errors" OFF)

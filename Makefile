@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= dist
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find core_native -type f)
 CXX_FILES := $(shell find core_native tests -name '*.cpp' -o -name '*.h' -o -name '*.c' -o -name '*.cu')
@@ -22,10 +23,13 @@ lint: tools
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
+# The sdist, and a wheel for glibc 2.28 and later, whatever this machine has.
 dist: tools
-	$(BIN)/python -m build --outdir build/dist
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
-	cp build/dist/*.tar.gz dist/
+	rm -rf build/dist
+	TMSI_MANYLINUX=1 $(BIN)/python -m build --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m auditwheel repair \
+		--plat manylinux_2_28_$(shell uname -m) --only-plat --wheel-dir $(DIST) build/dist/*.whl
+	cp build/dist/*.tar.gz $(DIST)/
 
 tools: $(VENV)/.package $(VENV)/.tools
 

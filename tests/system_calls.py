@@ -31,7 +31,7 @@ _SIGNATURES = {
 
 
 @functools.cache
-def _imports():
+def imports():
     """Where the loaded core keeps the address of each function that it imports."""
     lines = Path("/proc/self/maps").read_text().splitlines()
     first = next(line for line in lines if "libtmsi_core.so" in line).split(maxsplit=5)
@@ -44,7 +44,7 @@ def _imports():
 @contextlib.contextmanager
 def redirected(symbol, function):
     """Has the core, which must be loaded, call a C function in place of one of its imports."""
-    address = _imports()[symbol]
+    address = imports()[symbol]
     page = c_void_p(address - address % mmap.PAGESIZE)
     assert _LIBC.mprotect(page, 1, mmap.PROT_READ | mmap.PROT_WRITE) == 0
     slot = c_void_p.from_address(address)

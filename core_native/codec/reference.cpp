@@ -1,5 +1,8 @@
 #include "codec/reference.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 #include <sys/random.h>
 
 #include <cerrno>
@@ -19,6 +22,16 @@ constexpr u32 kRowValues = kColumns * kColumnValues;
 // A column's part of a row, which the processor handles at once.
 using Values = u16 __attribute__((vector_size(kColumnValues * 2)));
 using Bytes = u8 __attribute__((vector_size(kColumnValues)));
+using Words = u32 __attribute__((vector_size(16)));
+using Products = u64 __attribute__((vector_size(16)));
+
+Products multiply_pairs(Words w) {
+#ifdef __SSE2__  // compilers do not find this instruction by themselves
+  return Products(_mm_mul_epu32(__m128i(w), __m128i(Products(w) >> 32)));
+#else
+  return Products{u64{w[0]} * w[1], u64{w[2]} * w[3]};
+#endif
+}
 
 template <typename Vector>
 Vector load(const void* from) {
@@ -99,21 +112,20 @@ const Key& process_key() {
 }
 
 Hash hash(const Key& key, const void* data, size_t bytes) {
-  u64 sums[kHashRounds][kColumns] = {};
-  const auto* words = static_cast<const u32*>(data);
-  for (size_t row = 0; row < bytes / kRowBytes; ++row, words += kColumns * 4) {
-    for (u32 round = 0; round < kHashRounds; ++round) {
-      const u32* k = key.row[row][round];
-      for (size_t column = 0; column < kColumns; ++column) {
-        const u32* w = words + column * 4;
-        sums[round][column] += u64{w[0] + k[0]} * (w[1] + k[1]) + u64{w[2] + k[2]} * (w[3] + k[3]);
+  Products sums[kColumns][kHashRounds] = {};
+  const auto* next = static_cast<const char*>(data);
+  for (size_t row = 0; row < bytes / kRowBytes; ++row) {
+    for (u32 column = 0; column < kColumns; ++column, next += sizeof(Words)) {
+      for (u32 round = 0; round < kHashRounds; ++round) {
+        sums[column][round] += multiply_pairs(load<Words>(next) + load<Words>(key.row[row][round]));
       }
     }
   }
   u128 total = 0;
   for (u32 column = 0; column < kColumns; ++column) {
     for (u32 i = 0; i < kHashRounds * 2; ++i) {
-      const auto word = static_cast<u32>(sums[i / 2][column] >> (i % 2 * 32));
+      const auto word =
+          static_cast<u32>((sums[column][i / 2][0] + sums[column][i / 2][1]) >> (i % 2 * 32));
       total += (u128{key.column[column][i][1]} << 64 | key.column[column][i][0]) * word;
     }
   }

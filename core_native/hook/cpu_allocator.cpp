@@ -25,15 +25,22 @@ void* (*torch_alloc)(size_t);
 void (*torch_free)(void*);
 thread_local int32_t current_zone = -1;
 
-void* routed_alloc(size_t size) {
-  if (current_zone >= 0 && size > 0 && !registry::forked()) {
-    void* memory = nullptr;
-    if (tmsi_alloc(current_zone, TMSI_CPU, size, &memory) == TMSI_OK) return memory;
-    // torch expects memory or an exception of its own, so its own allocator gets the request.
+__attribute__((noinline)) void* allocate_in_region(size_t size) noexcept {
+  void* memory = nullptr;
+  if (tmsi_alloc(current_zone, TMSI_CPU, size, &memory) == TMSI_OK) return memory;
+  retry_or_warn([] {
     warn(std::string("a CPU tensor was allocated outside its region, because ") +
          tmsi_last_error());
-  }
-  return torch_alloc(size);
+  });
+  return nullptr;
+}
+
+// torch expects memory or an exception of its own, so its allocator gets what we cannot serve. That
+// exception passes through here, and the wheel's C++ runtime is not torch's: use no destructor.
+void* routed_alloc(size_t size) {
+  const bool ours = current_zone >= 0 && size > 0 && !registry::forked();
+  void* memory = ours ? allocate_in_region(size) : nullptr;
+  return memory ? memory : torch_alloc(size);
 }
 
 void routed_free(void* memory) {
@@ -114,6 +121,7 @@ int find_entries(dl_phdr_info* object, size_t, void* context) {
 
 void redirect(const char* symbol, void* replacement) {
   Search search = {symbol, {}};
+  search.entries.reserve(256);  // so that nothing is thrown through the loader
   dl_iterate_phdr(find_entries, &search);
   if (search.entries.empty()) fail(std::string("nothing links to ") + symbol);
   for (const TableEntry& entry : search.entries) {

@@ -7,6 +7,8 @@ import errno
 import functools
 from pathlib import Path
 
+import pytest
+
 from tests import fake_cuda, system_calls
 from tests.fake_cuda import build
 
@@ -46,6 +48,8 @@ def _failing_new():
 
 @contextlib.contextmanager
 def heap_allocation(nth):
+    if "_Znwm" not in system_calls.imports():
+        pytest.skip("the manylinux wheel's core has its own operator new, which cannot be replaced")
     library, left = _failing_new(), []
     with system_calls.redirected("_Znwm", library.failing_new):
         library.fail_in(ctypes.c_long(nth))

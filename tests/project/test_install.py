@@ -2,6 +2,8 @@
 
 import email
 import os
+import platform
+import re
 import subprocess
 import sys
 import zipfile
@@ -14,6 +16,24 @@ from packaging.requirements import Requirement
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+# The wheel's core has a C++ runtime of its own, and torch's exception passes through the core.
+BOTH_THROW = """
+import os, torch
+from tms_integrations import BackupError, torch_memory_saver as saver
+
+with saver.region("a", enable_cpu_backup=True, device="cpu"):
+    kept = torch.ones(1000)
+    try:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    except RuntimeError:
+        print("torch")
+os.environ["TMS_DISK_BACKUP_DIR"] = "/dev/null/folder"
+try:
+    saver.pause("a")
+except BackupError:
+    print("core")
+"""
 
 
 def run(*command, cwd):
@@ -29,20 +49,33 @@ def run(*command, cwd):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The sdist, and the wheel made from it as auditwheel leaves it."""
+    """The sdist and the wheel that `make dist` builds, with this environment's tools."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
-    run(sys.executable, "-m", "auditwheel", "repair", *folder.glob("*.whl"), cwd=folder)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("wheelhouse/*.whl")
+    make = ["make", "--old-file=tools", f"VENV={sys.prefix}"]
+    run(*make, f"DIST={folder}", "dist", cwd=ROOT)
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
     return {"sdist": sdist, "wheel": wheel, "git": f"git+{ROOT.as_uri()}"}
 
 
 def test_one_wheel_serves_every_python_and_brings_no_other_library(built):
-    assert "-py3-none-manylinux" in built["wheel"].name
+    assert built["wheel"].name.endswith(f"-py3-none-manylinux_2_28_{platform.machine()}.whl")
     names = zipfile.ZipFile(built["wheel"]).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"tms_integrations"}
     assert "tms_integrations/py.typed" in names
     assert any(name.endswith("licenses/LICENSE") for name in names)
+
+
+def test_the_wheel_needs_only_glibc_2_28_and_exports_no_cxx_runtime(built, tmp_path):
+    zipfile.ZipFile(built["wheel"]).extractall(tmp_path)
+    libraries = list(tmp_path.rglob("*.so"))
+    assert len(libraries) == 5
+    for library in libraries:
+        headers = run("readelf", "--dynamic", "--version-info", library, cwd=tmp_path)
+        needed = re.findall(r"Shared library: \[(\w+)", headers)
+        assert set(needed) <= {"libc", "libdl", "libpthread", "libm", "ld"}
+        assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28
+        exported = run("nm", "--dynamic", "--defined-only", "-j", library, cwd=tmp_path).split()
+        assert [name for name in exported if not name.startswith(("tmsi_", "cuda"))] == []
 
 
 def test_the_wheel_caps_no_version_so_it_moves_no_pin(built):
@@ -66,3 +99,4 @@ def test_a_fresh_environment_runs_the_demo(built, kind, tmp_path):
     assert output.count("the same") == 2, output
     code = "import tms_integrations; print(tms_integrations.__file__)"
     assert run(python, "-c", code, cwd=tmp_path).startswith(str(tmp_path))
+    assert run(python, "-c", BOTH_THROW, cwd=tmp_path).split() == ["torch", "core"]
