@@ -2,11 +2,9 @@
 
 import torch
 
+from tms_integrations._base.errors import MemorySaverError
+
 __all__ = ["BackupError", "MemorySaverError", "OutOfMemoryError", "PausedMemoryError"]
-
-
-class MemorySaverError(RuntimeError):
-    """The base of all errors of this package, bad arguments aside."""
 
 
 class OutOfMemoryError(MemorySaverError, torch.OutOfMemoryError):

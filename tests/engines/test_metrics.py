@@ -12,7 +12,7 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
     script = """
         import contextlib, logging, os, torch
         from tms_integrations import errors, torch_memory_saver
-        from tms_integrations._engines.memory import EngineMemory
+        from tms_integrations._engines.plugin.memory import EngineMemory
 
         memory = EngineMemory("an engine", "dp0-rank0", logging.getLogger())
         with torch_memory_saver.region(tag='we"ights', device="cpu"):

@@ -9,7 +9,10 @@ import pytest
 from tms_integrations import cli
 
 REPORTS = [{"worker": f"dp0-rank{rank}", "table": f"table {rank}", "tags": {}} for rank in (0, 1)]
-SGLANG = {"/server_info": {"internal_states": [{"memory_saver": report} for report in REPORTS]}}
+SGLANG = {
+    "/model_info": {},
+    "/server_info": {"internal_states": [{"memory_saver": report} for report in REPORTS]},
+}
 VLLM = {
     "/is_sleeping": {"is_sleeping": False},
     "/metrics": "tms_untagged_bytes 0",
@@ -61,7 +64,7 @@ def test_json(serve, capsys):
 @pytest.mark.parametrize(
     ("routes", "key", "hint"),
     [
-        ({"/server_info": {"internal_states": [{}]}}, None, "--enable-memory-saver"),
+        (SGLANG | {"/server_info": {"internal_states": [{}]}}, None, "--enable-memory-saver"),
         (VLLM | {"/metrics": "vllm:other 1"}, None, "--enable-memory-saver"),
         ({}, None, "VLLM_SERVER_DEV_MODE=1"),
         (SGLANG, "k", "401"),

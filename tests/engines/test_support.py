@@ -114,3 +114,12 @@ def test_status_imports_no_engine(run_python):
         sglang.status(), vllm.status()
         assert not {"sglang", "vllm"} & set(sys.modules)
     """)
+
+
+def test_the_clients_import_without_torch(run_python):
+    run_python("""
+        import sys
+        import tms_integrations.sglang.client, tms_integrations.vllm.client
+
+        assert not {"torch", "sglang", "vllm"} & set(sys.modules)
+    """)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.rlhf import doubles
-from tms_integrations.rlhf import _buffers
+from tms_integrations.rlhf._transports import buffers
 
 
 def keep_buckets_on_the_cpu(monkeypatch):
@@ -15,10 +15,10 @@ def keep_buckets_on_the_cpu(monkeypatch):
     monkeypatch.setattr(storage, "_share_cuda_", share)
     monkeypatch.setattr(storage, "_release_ipc_counter_cuda", lambda *args: None)
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
-    monkeypatch.setattr(_buffers, "default_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(_buffers, "wait_for_copies", lambda device: None)
-    monkeypatch.setattr(_buffers, "gpu_uuid", lambda device: "uuid-0")
-    monkeypatch.setattr(_buffers, "host_gpu_uuids", lambda: ("uuid-0", "uuid-1"))
+    monkeypatch.setattr(buffers, "default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(buffers, "wait_for_copies", lambda device: None)
+    monkeypatch.setattr(buffers, "gpu_uuid", lambda device: "uuid-0")
+    monkeypatch.setattr(buffers, "host_gpu_uuids", lambda: ("uuid-0", "uuid-1"))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.rlhf.doubles import Engine, SGLang
-from tms_integrations._engines.client_http import Server
+from tms_integrations._engines.client.http import Server
 from tms_integrations.rlhf import Rollout, RolloutError
 
 

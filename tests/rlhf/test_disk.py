@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 
 from tests.rlhf.doubles import assert_holds, make_weights
-from tms_integrations._engines.client_http import Server
+from tms_integrations._engines.client.http import Server
 from tms_integrations.rlhf import Rollout, RolloutError
 
 

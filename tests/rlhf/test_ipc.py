@@ -9,7 +9,7 @@ from torch.multiprocessing import reductions
 
 from tests.rlhf import doubles
 from tests.rlhf.doubles import make_weights
-from tms_integrations._engines.client_http import Server
+from tms_integrations._engines.client.http import Server
 from tms_integrations.rlhf import Rollout, RolloutError
 
 pytestmark = pytest.mark.cuda

@@ -182,6 +182,8 @@ def real(request, model_config, cpu_ipc, monkeypatch):
 
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
+    if torch.cuda.is_available():
+        torch.cuda.init()  # It would fail later, on the properties below.
     # The worker's GPU is not the trainer's.
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(uuid="uuid-1"))
     monkeypatch.setattr(server_info, "_get_system_env_info_cached", dict)

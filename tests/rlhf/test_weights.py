@@ -5,7 +5,8 @@ import torch
 
 from tests.rlhf.doubles import assert_holds, make_weights
 from tms_integrations import PausedMemoryError
-from tms_integrations.rlhf import Rollout, _buffers
+from tms_integrations.rlhf import Rollout
+from tms_integrations.rlhf._transports import buffers
 
 
 @pytest.fixture(params=["ipc", "disk"])
@@ -24,14 +25,14 @@ def push(request, kind, serve, cpu_ipc, tmp_path):
 @pytest.fixture
 def peak(monkeypatch):
     """A list whose maximum is the most bytes that buffers held at once."""
-    made, totals, init = [], [], _buffers.Buffer.__init__
+    made, totals, init = [], [], buffers.Buffer.__init__
 
     def record(buffer, *args):
         init(buffer, *args)
         made.append(buffer.bytes.untyped_storage())
         totals.append(sum(storage.nbytes() for storage in made))
 
-    monkeypatch.setattr(_buffers.Buffer, "__init__", record)
+    monkeypatch.setattr(buffers.Buffer, "__init__", record)
     yield totals
     assert not any(storage.nbytes() for storage in made), "a buffer was not freed"
 

@@ -1,7 +1,5 @@
 """`tms-integrations stats URL`: where a running server's GPU memory is."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any
@@ -36,23 +34,19 @@ def _stats(args: argparse.Namespace) -> int:
 
 
 def _fetch(url: str, api_key: str | None) -> list[dict[str, Any]]:
-    from tms_integrations._engines.client import EngineError
-    from tms_integrations._engines.client_http import Server
-    from tms_integrations.sglang import _remote as sglang
-    from tms_integrations.vllm import _remote as vllm
+    from tms_integrations._engines.client.http import Server
+    from tms_integrations._engines.client.protocol import EngineError
+    from tms_integrations.sglang import client as sglang
+    from tms_integrations.vllm import client as vllm
 
     server = Server(url, api_key=api_key, admin_api_key=None, timeout=_TIMEOUT_SECONDS)
     try:
-        reports = vllm.reports(server)
-        if reports is None:
-            reports = sglang.reports(server)
+        client = vllm.for_server(server) or sglang.for_server(server)
+        reports = client.reports() if client else None
     except EngineError as error:
         raise CommandError(str(error)) from None
     if reports is None:
-        raise CommandError(
-            f"{server.url} is neither an SGLang server nor a vLLM server that was started with "
-            "VLLM_SERVER_DEV_MODE=1"
-        )
+        raise CommandError(f"{server.url} is neither {sglang.SERVER_KIND} nor {vllm.SERVER_KIND}")
     if not reports:
         raise CommandError(
             f"the engine at {server.url} does not run on tms-integrations. Start it with "

@@ -1,7 +1,6 @@
 """Checks the arguments of `Rollout` and its methods."""
 
-from __future__ import annotations
-
+import importlib.util
 import math
 import os
 from collections.abc import Iterable
@@ -11,10 +10,9 @@ from pathlib import Path
 import torch
 
 from tms_integrations._base.units import parse_size
-from tms_integrations._engines.client import TAGS, Tag
-from tms_integrations.rlhf import _checkpoint
+from tms_integrations._engines.client.protocol import TAGS, Tag
 
-# Below this, a number was surely meant in another unit.
+# A smaller number of bytes was probably meant as MiB, so it is refused.
 _SMALLEST_BUCKET = 4096
 
 
@@ -36,7 +34,7 @@ class Options:
         dtype: torch.dtype | None,
         transport: str,
         checkpoint_dir: str | os.PathLike[str] | None,
-    ) -> Options:
+    ) -> "Options":
         if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
         _check_choice("in_flight", in_flight, ("wait", "abort"))
@@ -47,7 +45,9 @@ class Options:
         # The engine has a working directory of its own, so the path has to be absolute.
         folder = Path(checkpoint_dir).expanduser().absolute() if checkpoint_dir else None
         if folder:
-            _checkpoint.check_can_write(folder)
+            if importlib.util.find_spec("safetensors") is None:
+                raise ImportError("pushing weights by disk needs: pip install safetensors")
+            folder.mkdir(parents=True, exist_ok=True)
         elif transport == "disk":
             raise ValueError("transport='disk' needs a checkpoint_dir")
         return cls(timeout, in_flight == "abort", bucket_bytes, dtype, transport, folder)

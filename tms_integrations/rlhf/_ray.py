@@ -1,7 +1,5 @@
 """An engine inside a Ray actor. Ray is imported only once a handle is seen."""
 
-from __future__ import annotations
-
 import functools
 import socket
 import sys
@@ -9,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tms_integrations._engines.client import Client, EngineError
+from tms_integrations._engines.client.protocol import Client, EngineError
 from tms_integrations.rlhf._connect import engine_client
 
 
@@ -18,6 +16,11 @@ class EngineActor:
 
     Make it an actor with `ray.remote(EngineActor)`, and give the handle to `Rollout`.
     A subclass can add methods that use `self.engine`.
+
+    Args:
+        make_engine: Starts the engine, inside the actor. Ray raises its errors at the first call.
+        *args: Passed to `make_engine`.
+        **kwargs: Passed to `make_engine`.
     """
 
     def __init__(self, make_engine: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -74,6 +77,6 @@ def is_actor(engine: object) -> bool:
 
 
 def _host_identity() -> str:
-    # Containers share the boot, but not the shared memory that CUDA IPC counts references in.
+    # Containers on one host share its boot id, but not the /dev/shm that CUDA IPC needs.
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()} {boot.read_text() if boot.exists() else ''}"

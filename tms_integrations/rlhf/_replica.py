@@ -1,11 +1,9 @@
 """One engine's state, and the rule that it serves only with all its memory and whole weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tms_integrations._engines.client import TAGS, Bucket, Client, EngineError, Tag
+from tms_integrations._engines.client.protocol import TAGS, Bucket, Client, EngineError, Tag
 from tms_integrations.rlhf._state import ReplicaState
 
 
@@ -13,12 +11,12 @@ class Replica:
     """A call that fails may still have taken effect, so the worse state is recorded first."""
 
     def __init__(
-        self, index: int, name: str, client: Client, *, by_disk: bool, in_process: bool, abort: bool
+        self, index: int, name: str, client: Client, transport: str, in_process: bool, abort: bool
     ) -> None:
         self.index = index
         self.name = name
         self.client = client
-        self.by_disk = by_disk
+        self.transport = transport
         self.in_process = in_process
         self.traits = client.describe()
         self._abort = abort
@@ -40,16 +38,13 @@ class Replica:
     def check_can_release(self, tags: Collection[Tag], keep_weights: bool | None) -> None:
         if self.traits.release_obstacle:
             raise EngineError(self.traits.release_obstacle)
-        if keep_weights and "weights" in tags and self.traits.keeps_weights == "never":
-            raise EngineError(
-                "SGLang keeps released weights only if it is started with "
-                "--enable-weights-cpu-backup"
-            )
+        if keep_weights and "weights" in tags and self.traits.keep_obstacle:
+            raise EngineError(self.traits.keep_obstacle)
 
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
         self._drain()
-        keeps = self.traits.keeps_weights
-        if "weights" in tags and not (keeps == "always" or (keeps != "never" and keep_weights)):
+        kept = not self.traits.keep_obstacle and (keep_weights or self.traits.always_keeps)
+        if "weights" in tags and not kept:
             self._weights_valid = False
         self.client.release(tags, keep_weights)
         self._released.update(tags)
@@ -130,6 +125,21 @@ class Replica:
         self.client.serve()
         self._released.clear()
         self._serving = True
+
+
+class Recipients:
+    """The replicas that one transport serves in one push. One that fails takes no further part."""
+
+    def __init__(self, replicas: Sequence[Replica], failures: dict[int, Exception]) -> None:
+        self._replicas = replicas
+        self._failures = failures
+
+    @property
+    def live(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.index not in self._failures]
+
+    def attempt(self, work: Callable[[Replica], object]) -> None:
+        self._failures.update(on_each(self.live, work))
 
 
 def on_each(replicas: Sequence[Replica], work: Callable[[Replica], object]) -> dict[int, Exception]:

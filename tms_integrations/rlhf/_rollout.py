@@ -1,7 +1,5 @@
 """`Rollout`: the trainer's handle on its inference engines."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import os
@@ -11,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from tms_integrations._engines.client import TAGS, Completion, EngineError, Tag
+from tms_integrations._engines.client.protocol import TAGS, Completion, EngineError, Tag
 from tms_integrations.rlhf import _sources
 from tms_integrations.rlhf._options import Options, parse_tags
 from tms_integrations.rlhf._push import Pusher
@@ -36,6 +34,11 @@ class Rollout:
         dtype: Cast floating-point weights to this on their way.
         transport: "auto" is CUDA IPC for engines on this host, and "disk" for the others.
         checkpoint_dir: For "disk": a folder that the engines see under the same path.
+
+    Raises:
+        TypeError: `engines` holds something that is no engine.
+        ValueError: An option or a URL is not valid, or an engine is given twice.
+        RolloutError: An engine cannot be reached.
     """
 
     def __init__(
@@ -65,9 +68,18 @@ class Rollout:
     def step(self, weights: Weights | None = None, *, keep_weights: bool = False) -> Iterator[None]:
         """Give the GPU to the trainer for the block; then push `weights` and serve again.
 
-        `weights` is read when the block ends. Without it, call `update_weights` in the block.
-        The engines' old weights are dropped, where they allow that, unless `keep_weights` is set.
-        If the block raises, the engines stay released, and a later step picks up from there.
+        If the block raises, the engines stay released, and a later step continues from there.
+
+        Args:
+            weights: A source as for `update_weights`, which is read when the block ends. Without
+                it, call `update_weights` in the block.
+            keep_weights: Back the engines' old weights up. Otherwise they are dropped.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            RolloutError: A replica could not be released, updated or resumed.
         """
         if weights is not None:
             _sources.check_source(weights)
@@ -86,8 +98,14 @@ class Rollout:
     ) -> None:
         """Drain the engines, then free the memory of `tags`; by default, of all.
 
-        Weights are kept where an engine can. `keep_weights=True` insists on it, and `False`
-        spares the backup of weights that are about to be overwritten.
+        Args:
+            tags: "weights", "kv_cache", "cuda_graph", or several of them.
+            keep_weights: None keeps the weights where an engine can. True fails where it cannot.
+                False makes no backup of weights that are about to be overwritten.
+
+        Raises:
+            ValueError: A tag is unknown.
+            RolloutError: A replica could not be released.
         """
         chosen, action = parse_tags(tags), "release_memory_occupation"
         keep = keep_weights is None or keep_weights
@@ -96,7 +114,15 @@ class Rollout:
             self._report(action, on_each(self._replicas, lambda r: r.release(chosen, keep)))
 
     def resume_memory_occupation(self, tags: Tag | Iterable[Tag] | None = None) -> None:
-        """Bring back the memory of `tags`. An engine serves once it has all, and whole weights."""
+        """Bring back the memory of `tags`. An engine serves once it has all, and valid weights.
+
+        Args:
+            tags: "weights", "kv_cache", "cuda_graph", or several of them; by default, all.
+
+        Raises:
+            ValueError: A tag is unknown.
+            RolloutError: A replica could not be resumed, or needs a push before it can serve.
+        """
         chosen = parse_tags(tags)
         with self._lock:
             failures = on_each(self._replicas, lambda replica: replica.resume(chosen))
@@ -105,9 +131,17 @@ class Rollout:
     def update_weights(self, named_tensors: Weights) -> None:
         """Replace the engines' weights, and drop what they cached from the old ones.
 
-        `named_tensors` is a module, a state dict, (name, tensor) pairs or a function that returns
-        one of these, named as in the model's checkpoint. Engines are drained and their weights
-        resumed as needed; those that have nothing else released serve again afterwards.
+        Engines are drained, and their weights resumed, as needed. Those that have nothing else
+        released serve again afterwards.
+
+        Args:
+            named_tensors: A module, a state dict, (name, tensor) pairs or a function that returns
+                one of these. The names are those of the model's checkpoint.
+
+        Raises:
+            TypeError, ValueError: The source is empty, or holds something that cannot be pushed.
+            PausedMemoryError: A tensor is paused without a backup.
+            RolloutError: A replica did not take the weights.
         """
         _sources.check_source(named_tensors)
         with self._lock:
@@ -119,8 +153,17 @@ class Rollout:
     ) -> list[Completion]:
         """Complete each list of token ids once, spread over the replicas that are serving.
 
-        `sampling` goes to the engines as it is: `temperature`, `top_p`, `ignore_eos` and so on.
-        Raises `RolloutError` if no replica is serving, where an engine itself might wait for ever.
+        Args:
+            prompts: Lists, arrays or tensors of token ids.
+            max_new_tokens: The most tokens that a completion may have.
+            **sampling: Passed to the engines: `temperature`, `top_p`, `ignore_eos` and so on.
+
+        Returns:
+            One completion for each prompt, in their order.
+
+        Raises:
+            TypeError, ValueError: A prompt is empty, or is not a list of token ids.
+            RolloutError: No replica is serving, or one failed to answer.
         """
         batch = _token_lists(prompts)
         if sampling.get("n", 1) != 1:

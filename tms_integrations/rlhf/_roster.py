@@ -1,12 +1,10 @@
 """Turns what the user passed as `engines` into connected replicas."""
 
-from __future__ import annotations
-
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
-from tms_integrations._engines.client import Client
-from tms_integrations._engines.client_http import Server
+from tms_integrations._engines.client.http import Server
+from tms_integrations._engines.client.protocol import Client
 from tms_integrations.rlhf._connect import engine_client, server_client
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._ray import ActorClient, is_actor
@@ -24,29 +22,27 @@ def connect_all(
         raise ValueError("the list of engines is empty; on a rank that drives none, pass None")
 
     # Whatever is wrong with the arguments themselves is raised here, before any connection.
+    timeout = options.timeout
     targets: list[Server | ActorClient | Client] = []
-    labels: list[str] = []
+    names: list[str] = []
     identities: list[object] = []
-    for engine in given:
+    for index, engine in enumerate(given):
         if isinstance(engine, str):
-            timeout = options.timeout
             server = Server(engine, api_key=api_key, admin_api_key=admin_api_key, timeout=timeout)
             targets.append(server)
-            labels.append(server.url)
-            identities.append(server.url)
+            label = identity = server.url
         else:
-            make = ActorClient if is_actor(engine) else engine_client
-            targets.append(make(engine, options.timeout))
-            labels.append("Ray actor" if is_actor(engine) else type(engine).__name__)
-            identities.append(engine)
-        if identities[-1] in identities[:-1]:
-            raise ValueError(f"engines holds the same engine twice: {labels[-1]}")
-    names = [f"replica {index} ({label})" for index, label in enumerate(labels)]
+            targets.append((ActorClient if is_actor(engine) else engine_client)(engine, timeout))
+            label, identity = "Ray actor" if is_actor(engine) else type(engine).__name__, engine
+        if identity in identities:
+            raise ValueError(f"engines holds the same engine twice: {label}")
+        identities.append(identity)
+        names.append(f"replica {index} ({label})")
 
     replicas: list[Replica] = []
     failures: dict[int, Exception] = {}
     with ThreadPoolExecutor(len(targets), "tms-rlhf") as threads:
-        pending: dict[int, Future[Replica]] = {
+        pending = {
             index: threads.submit(_connect, index, names[index], target, options)
             for index, target in enumerate(targets)
             if isinstance(target, Server | ActorClient)
@@ -72,5 +68,6 @@ def _connect(
         client, local, in_process = cast(Client, target), target.connect(), False
     else:
         client, local, in_process = target, True, True
-    by_disk = options.transport == "disk" or (options.transport == "auto" and not local)
-    return Replica(index, name, client, by_disk=by_disk, in_process=in_process, abort=options.abort)
+    automatic = "ipc" if local else "disk"
+    transport = automatic if options.transport == "auto" else options.transport
+    return Replica(index, name, client, transport, in_process, options.abort)

@@ -1,14 +1,12 @@
 """Turns whatever a trainer hands over into named tensors that can be read right now."""
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
 from tms_integrations import _memory, torch_memory_saver
+from tms_integrations._torch import distributed
 from tms_integrations.errors import PausedMemoryError
 
 _Tensors: TypeAlias = (
@@ -27,13 +25,13 @@ def check_source(weights: object) -> None:
 
 
 def pairs_of(weights: Weights) -> Iterable[Any]:
-    """The source's items, unchecked: a list where they all exist already."""
+    """The source's items, not yet checked. They come as a list if they all exist already."""
     source: Any = weights
     if callable(source) and not isinstance(source, torch.nn.Module):
         source = source()
     check_source(source)
     if isinstance(source, torch.nn.Module):
-        return _module_pairs(source)
+        return distributed.checkpoint_tensors(source)
     return list(source.items()) if isinstance(source, Mapping) else source
 
 
@@ -58,22 +56,10 @@ def readable(
                 f"{name!r} has the shape {tuple(tensor.shape)}, "
                 f"but the engine was given {tuple(shapes[name])} before"
             )
-        yield name, _gathered(name, tensor) if _is_dtensor(tensor) else _values(name, tensor)
+        shard = distributed.local_shard(tensor)
+        yield name, _values(name, tensor) if shard is None else _gathered(name, tensor, shard)
     if not seen:
         raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
-
-
-def _module_pairs(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    wrapper = getattr(module, "_orig_mod", module)  # torch.compile
-    if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        module = wrapper.module
-    # keep_vars: detaching would be an operation on tensors that may be paused.
-    state = module.state_dict(keep_vars=True)
-    return [
-        (name.replace("_orig_mod.", ""), value)
-        for name, value in state.items()
-        if not name.endswith("_extra_state")
-    ]
 
 
 def _checked(pair: Any) -> tuple[str, torch.Tensor]:
@@ -92,19 +78,14 @@ def _checked(pair: Any) -> tuple[str, torch.Tensor]:
     return name, tensor
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def _gathered(name: str, tensor: Any) -> torch.Tensor:
-    """A collective: every rank of the mesh has to get here."""
+def _gathered(name: str, tensor: Any, shard: torch.Tensor) -> torch.Tensor:
+    """The whole of a DTensor. This is a collective, so every rank of the mesh has to call it."""
     from torch.distributed.tensor import DTensor
 
     mesh = tensor.device_mesh
     with torch.no_grad():
         # The shard may be paused, or offloaded to where the mesh's backend cannot read it.
-        shard = _values(name, tensor._local_tensor).to(mesh.device_type)
+        shard = _values(name, shard).to(mesh.device_type)
         live = DTensor.from_local(
             shard, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
         )

@@ -1,12 +1,10 @@
 """What state a replica is in, and the errors that say so."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tms_integrations._engines.client import Tag
+from tms_integrations._engines.client.protocol import Tag
 from tms_integrations.errors import MemorySaverError
 
 _logger = logging.getLogger("tms_integrations")
@@ -36,7 +34,7 @@ class ReplicaState:
 
 
 class RolloutError(MemorySaverError):
-    """A call failed on some replicas. It was carried through on the others.
+    """A call failed on some replicas. It was completed on the others.
 
     `failures` maps each failed replica's index to its error; `states` holds every replica's state.
     """
@@ -69,7 +67,7 @@ def report(
 
 
 def note_states(error: BaseException, states: Sequence[ReplicaState]) -> None:
-    """Say on the caller's own exception, which keeps its type, where it left the replicas."""
+    """Add the replicas' states as notes to an exception that the caller's own code raised."""
     notes = vars(error).setdefault("__notes__", [])
     for note in map(str, states):
         if note not in notes:

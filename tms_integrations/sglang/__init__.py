@@ -1,8 +1,6 @@
 """The SGLang plugin: `--enable-memory-saver` runs on our core once this package is installed."""
 
-from __future__ import annotations
-
-from tms_integrations._engines.support import EngineStatus, Support
+from tms_integrations._engines.plugin.support import EngineStatus, Support
 
 __all__ = ["DISCARD_PARAMETERS", "register", "status"]
 

@@ -1,7 +1,5 @@
 """What SGLang gets from `TorchMemorySaverAdapter.create(enable=True)`."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Collection, Iterable, Iterator
@@ -20,19 +18,19 @@ from sglang.srt.model_executor.runner_utils.pool import (
 from sglang.srt.runtime_context import get_parallel
 
 from tms_integrations import _memory, settings, torch_memory_saver
-from tms_integrations._engines.memory import EngineMemory
-from tms_integrations._engines.parameters import discardable_ranges
+from tms_integrations._engines.plugin.memory import EngineMemory
+from tms_integrations._engines.plugin.parameters import discardable_ranges
 
 
 class Adapter:
-    """SGLang's adapter interface over our saver. The launcher gets one too, and starts nothing."""
+    """SGLang's adapter interface over our saver. In the launcher, it is never used."""
 
     enabled = True
 
     def __init__(self, engine: str, logger: logging.Logger) -> None:
         self._engine = engine
         self._logger = logger
-        self._noted: list[str] | None = None
+        self._collected: list[str] | None = None
         self.kept: set[str] = set()
 
     @functools.cached_property
@@ -70,22 +68,22 @@ class Adapter:
         return torch_memory_saver.disable()
 
     def pause(self, tag: str) -> None:
-        if self._noted is None:
+        if self._collected is None:
             self.release([tag])
         else:
-            self._noted.append(tag)
+            self._collected.append(tag)
 
     def resume(self, tag: str) -> None:
         self.memory.resume([tag])
 
     @contextmanager
-    def noting_pauses(self) -> Iterator[list[str]]:
+    def collecting_pauses(self) -> Iterator[list[str]]:
         """Inside, `pause` only adds its tag to the list."""
-        self._noted = []
+        self._collected = []
         try:
-            yield self._noted
+            yield self._collected
         finally:
-            self._noted = None
+            self._collected = None
 
     def release(self, tags: Iterable[str], overwritten: Collection[int] = ()) -> list[str]:
         """Pause `tags`, all or none. Weights whose storages are in `overwritten` are not kept."""

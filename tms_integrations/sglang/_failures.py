@@ -1,10 +1,8 @@
 """Carries a failed resume from the scheduler to whoever asked for it.
 
 SGLang's reply to a resume has no verdict, and an exception in the scheduler ends the server. The
-reply's request id is unused and survives both of SGLang's wire formats, so the failure rides there.
+reply's request id is unused and survives both of SGLang's wire formats, so it carries the failure.
 """
-
-from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus

@@ -4,15 +4,13 @@ Plugins load before the server's arguments are known. So only two light modules 
 first, and the rest follows when an adapter is asked for with the memory saver on.
 """
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from tms_integrations import __version__, settings
-from tms_integrations._engines.support import Support
+from tms_integrations._engines.plugin.support import Support
 from tms_integrations.sglang import _failures
 
 _CREATE = "sglang.srt.utils.torch_memory_saver_adapter.TorchMemorySaverAdapter.create"
@@ -30,7 +28,7 @@ def register(support: Support) -> None:
         for target in (_CREATE, _CONTROL_CALL):
             pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:
-        _step_aside(_broken_seam(support, error))
+        _log_plugin_off(_missing_target(support, error))
         return
 
     def create(original: Callable[..., Any], enable: bool) -> Any:
@@ -53,8 +51,8 @@ def _our_adapter(support: Support) -> Any:
     if torch.version.cuda is None or not torch.cuda.is_available():
         logger.info("tms-integrations needs CUDA, so SGLang keeps its own memory saver")
         return None
-    if misfit := support.misfit(_version(support)):
-        _step_aside(misfit)
+    if version_error := support.version_error(_version(support)):
+        _log_plugin_off(version_error)
         return None
     try:
         from tms_integrations.sglang import _adapter, _scheduler
@@ -62,7 +60,7 @@ def _our_adapter(support: Support) -> Any:
         adapter = _adapter.Adapter(f"SGLang {_version(support)}", logger)
         _scheduler.install(adapter, logger)
     except (ImportError, AttributeError) as error:
-        _step_aside(_broken_seam(support, error))
+        _log_plugin_off(_missing_target(support, error))
         return None
     return adapter
 
@@ -71,11 +69,11 @@ def _version(support: Support) -> str:
     return support.installed_version() or "of an unknown version"
 
 
-def _broken_seam(support: Support, error: Exception) -> str:
+def _missing_target(support: Support, error: Exception) -> str:
     return f"tms-integrations {__version__} does not fit SGLang {_version(support)}: {error}"
 
 
-def _step_aside(reason: str) -> None:
+def _log_plugin_off(reason: str) -> None:
     # sgl.Engine shows nothing below this level by default.
     logger.error(
         "%s. The plugin is OFF and SGLang keeps its own memory saver; set %s=0 if you mean that.",

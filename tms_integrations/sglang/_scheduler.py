@@ -1,11 +1,9 @@
 """Makes the scheduler's release and resume all-or-nothing, over tags and ranks.
 
-SGLang moves one tag after another with barriers in between, and any exception ends the server.
-So the memory moves outside its handlers: after a release and before a resume. The ranks then
-agree on the outcome, and a failure is undone and answered.
+SGLang pauses or resumes one tag after another, and any exception ends the server. So the plugin
+pauses after SGLang's release handler has run, and resumes before its resume handler runs. The
+ranks then agree on the outcome, and a failure is undone and reported to the caller.
 """
-
-from __future__ import annotations
 
 import functools
 import logging
@@ -30,7 +28,7 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 from sglang.srt.runtime_context import get_parallel, is_control_broadcast_local
 
 from tms_integrations import settings
-from tms_integrations._engines.patching import wrap
+from tms_integrations._engines.plugin.patching import wrap
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.sglang import DISCARD_PARAMETERS, _failures
 from tms_integrations.sglang._adapter import Adapter
@@ -39,20 +37,20 @@ _Handler = Callable[..., Any]
 
 
 def install(adapter: Adapter, logger: logging.Logger) -> None:
-    """Hook every seam, or raise AttributeError and hook none."""
+    """Patch every target, or raise AttributeError and patch none."""
     hooks = _Hooks(adapter, logger)
-    seams: list[tuple[type, str, _Handler]] = [
+    targets: list[tuple[type, str, _Handler]] = [
         (SchedulerWeightUpdaterManager, "__post_init__", hooks.started),
         (SchedulerWeightUpdaterManager, "release_memory_occupation", hooks.release),
         (SchedulerWeightUpdaterManager, "resume_memory_occupation", hooks.resume),
         (SchedulerWeightUpdaterManager, "update_weights_from_tensor", hooks.update_weights),
-        (SchedulerCheckpointManager, "__init__", _give_checkpoints_exceptions),
+        (SchedulerCheckpointManager, "__init__", _raise_failures_in_checkpoints),
         (Scheduler, "get_internal_state", hooks.internal_state),
     ]
-    for owner, name, _ in seams:
+    for owner, name, _ in targets:
         getattr(owner, name)
-    for seam in seams:
-        wrap(*seam)
+    for target in targets:
+        wrap(*target)
 
 
 class _Hooks:
@@ -66,7 +64,7 @@ class _Hooks:
         self._adapter.ready()
 
     def release(self, original: _Handler, updater: Any, request: Any) -> Any:
-        with self._adapter.noting_pauses() as tags:
+        with self._adapter.collecting_pauses() as tags:
             reply = original(updater, request)
         overwritten = set()
         if DISCARD_PARAMETERS in (request.tags or ()):
@@ -132,7 +130,7 @@ class _Hooks:
         return reply
 
 
-def _give_checkpoints_exceptions(
+def _raise_failures_in_checkpoints(
     original: _Handler, manager: Any, *, resume_memory_occupation: _Handler, **others: Any
 ) -> None:
     """The checkpoint manager ignores a resume's reply, and handles exceptions well."""
@@ -148,10 +146,10 @@ def _failure_can_be_answered() -> bool:
     return bool(get_parallel().pp_size == 1 and not is_control_broadcast_local())
 
 
-def _on_all_ranks(move: Callable[[], object]) -> str | None:
-    """Run `move`. Returns None if it worked on every rank, or else the first failure."""
+def _on_all_ranks(work: Callable[[], object]) -> str | None:
+    """Run `work`. Returns None if it worked on every rank, or else the first failure."""
     try:
-        move()
+        work()
     except Exception as error:
         return _first_of_all_ranks(_failures.describe(error))
     return _first_of_all_ranks(None)

@@ -10,24 +10,22 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch.multiprocessing import reductions
-
-from tms_integrations._engines.client import (
+from tms_integrations._engines.client.http import Server
+from tms_integrations._engines.client.protocol import (
     TAGS,
     Bucket,
     Completion,
     EngineError,
-    Entry,
     Handle,
-    Keeping,
     Tag,
     Traits,
 )
-from tms_integrations._engines.client_http import Server
 from tms_integrations.sglang import DISCARD_PARAMETERS
 
-# Each has the same name as a route and as a method of the tokenizer manager.
+ENGINE_KIND = "an sgl.Engine"
+SERVER_KIND = "an SGLang server"
+
+# Each key is the name of a route, and of a method of the tokenizer manager.
 _REQUEST_TYPES = {
     "pause_generation": "PauseGenerationReqInput",
     "continue_generation": "ContinueGenerationReqInput",
@@ -38,6 +36,17 @@ _REQUEST_TYPES = {
     "end_weight_update": "EndWeightUpdateReqInput",
     "update_weights_from_disk": "UpdateWeightFromDiskReqInput",
 }
+
+
+def for_engine(engine: Any, timeout: float) -> EngineClient | None:
+    """A client if `engine` has the attributes of an `sgl.Engine`, or else None."""
+    fits = hasattr(engine, "tokenizer_manager") and hasattr(engine, "loop")
+    return EngineClient(engine, timeout) if fits else None
+
+
+def for_server(server: Server) -> ServerClient | None:
+    """A client if `server` has SGLang's routes, or else None."""
+    return ServerClient(server) if server.has_route("/model_info") else None
 
 
 class _Client(ABC):
@@ -55,14 +64,18 @@ class _Client(ABC):
     @abstractmethod
     def _generate(self, **request: Any) -> Any: ...
 
+    def reports(self) -> list[dict[str, Any]]:
+        """The plugin's report for each replica. The list is empty if the plugin is off."""
+        states = self._server_info()["internal_states"]
+        return [state["memory_saver"] for state in states if "memory_saver" in state]
+
     def describe(self) -> Traits:
         info = self._server_info()
-        keeps_weights: Keeping = "never"
-        if info["enable_weights_cpu_backup"]:
-            has_plugin = all("memory_saver" in state for state in info["internal_states"])
-            keeps_weights = "on request" if has_plugin else "always"
         return Traits(
-            keeps_weights=keeps_weights,
+            always_keeps=not all("memory_saver" in state for state in info["internal_states"]),
+            keep_obstacle=None
+            if info["enable_weights_cpu_backup"]
+            else "SGLang keeps released weights only with --enable-weights-cpu-backup",
             ranks=info["tp_size"] * info["pp_size"],
             release_obstacle=None
             if info["enable_memory_saver"]
@@ -193,19 +206,12 @@ class ServerClient(_Client):
         return self._server.post("/generate", request)
 
 
-class _SharedTensor:
-    """Unpickles as a CUDA tensor."""
-
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        self._args = args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reductions.rebuild_cuda_tensor, self._args
-
-
 def _payload(bucket: Bucket, handle: Handle) -> bytes:
     """One rank's bucket, built only of what SGLang's unpickler admits and without importing it."""
-    whole = Entry("", torch.uint8, (handle.nbytes,), 0)
+    import torch
+
+    from tms_integrations._torch import ipc
+
     metadata = [
         SimpleNamespace(
             name=entry.name,
@@ -218,7 +224,9 @@ def _payload(bucket: Bucket, handle: Handle) -> bytes:
         for entry in bucket.entries
     ]
     # SGLang accepts a UUID for the device, so the two processes may number GPUs differently.
-    tensor = _SharedTensor(handle.rebuild_args(whole, bucket.gpu))
+    tensor = ipc.SharedTensor(
+        ipc.rebuild_args(handle, torch.uint8, (handle.nbytes,), 0, bucket.gpu)
+    )
     return pickle.dumps({"flattened_tensor": tensor, "metadata": metadata}, protocol=4)
 
 

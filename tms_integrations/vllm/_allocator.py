@@ -1,7 +1,5 @@
 """Stands in for vLLM's `CuMemAllocator.instance`, for the worker and for trainers alike."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,8 +8,8 @@ from typing import Any
 from vllm import device_allocator
 
 from tms_integrations import _memory, settings, torch_memory_saver
-from tms_integrations._engines.memory import EngineMemory
-from tms_integrations._engines.parameters import discardable_ranges
+from tms_integrations._engines.plugin.memory import EngineMemory
+from tms_integrations._engines.plugin.parameters import discardable_ranges
 
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
@@ -20,7 +18,7 @@ _DEFAULT = "default"
 
 
 class Allocator:
-    """vLLM's allocator interface over our saver. It moves only the tags that it handed out."""
+    """vLLM's allocator interface over our saver. It pauses only the tags that vLLM has used."""
 
     def __init__(self, memory: EngineMemory) -> None:
         self.memory = memory
@@ -99,7 +97,7 @@ class Allocator:
     close = release_pools
 
     def reopen(self) -> None:
-        """Serve another engine in this process, though the last one was shut down asleep."""
+        """Get ready for another engine in this process, even if the last one ended asleep."""
         if self._shut_down:
             self.release_pools()
             self.wake_up()

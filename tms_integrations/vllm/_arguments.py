@@ -3,18 +3,16 @@
 vLLM drops fields that it does not know, so the option is a short form of three that it does.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from tms_integrations._engines.patching import wrap
+from tms_integrations._engines.plugin.patching import wrap
 
 _MODULE = "vllm.engine.arg_utils"
-_MEANING = {
+_IMPLIED_FIELDS = {
     "enable_sleep_mode": True,
     "sleep_mode_offload_cudagraph": True,
     # That cache bypasses the allocator, so it would be in no tag.
@@ -37,14 +35,14 @@ def install_when_defined() -> None:
     if _defined():
         install()
     else:
-        sys.meta_path.insert(0, _Lookout())
+        sys.meta_path.insert(0, _ImportWatcher())
 
 
 def _defined() -> bool:
     return hasattr(sys.modules.get(_MODULE), "AsyncEngineArgs")
 
 
-class _Lookout:
+class _ImportWatcher:
     """Finds no module. It calls `install` at the first import after the classes are defined."""
 
     def find_spec(self, *_: object, **__: object) -> None:
@@ -66,7 +64,7 @@ def _accept_keyword(
     if enable_memory_saver:
         if kwargs.get("enable_sleep_mode") is False:
             raise ValueError("enable_memory_saver=True contradicts enable_sleep_mode=False")
-        for name, value in _MEANING.items():
+        for name, value in _IMPLIED_FIELDS.items():
             # LLM passes None for what its caller left out. Older releases lack some fields.
             if kwargs.get(name) is None and hasattr(engine_args, name):
                 kwargs[name] = value
@@ -88,7 +86,7 @@ def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kw
 
 
 class _Flag(argparse.Action):
-    """Sets the three fields. The negative form takes back an earlier flag, a config file's say."""
+    """Sets the three fields. The negative form undoes an earlier flag, as from a config file."""
 
     _namespace: argparse.Namespace | None = None
     _before: dict[str, Any]
@@ -103,10 +101,10 @@ class _Flag(argparse.Action):
         fields = vars(namespace)
         if self._namespace is not namespace:
             self._namespace = namespace
-            self._before = {name: fields[name] for name in _MEANING if name in fields}
+            self._before = {name: fields[name] for name in _IMPLIED_FIELDS if name in fields}
         negative = (option_string or "").startswith("--no-")
         for name, before in self._before.items():
             if negative:
                 fields[name] = before
             elif before == parser.get_default(name):  # A field that the user set wins.
-                fields[name] = _MEANING[name]
+                fields[name] = _IMPLIED_FIELDS[name]

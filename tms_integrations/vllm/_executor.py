@@ -4,14 +4,12 @@ vLLM stops reading its workers' replies at the first exception, and takes the un
 answers to later calls. So the workers return their failures, and the executor raises.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.executor.abstract import Executor
 
-from tms_integrations._engines.patching import wrap
+from tms_integrations._engines.plugin.patching import wrap
 
 
 def install(in_effect: Callable[[Any], bool]) -> None:

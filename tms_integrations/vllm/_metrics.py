@@ -3,8 +3,6 @@
 With several API servers vLLM shares metrics between processes, and the workers publish their own.
 """
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 import logging
@@ -12,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from tms_integrations._engines import metrics
-from tms_integrations._engines.patching import wrap
+from tms_integrations._engines.plugin import metrics
+from tms_integrations._engines.plugin.patching import wrap
 
 # An engine that is busy, waiting for memory say, is scraped with its last known figures.
 _PATIENCE_SECONDS = 1.0

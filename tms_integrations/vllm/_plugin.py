@@ -1,6 +1,4 @@
-"""Hooks vLLM's seams, and decides in each worker whether our core serves it."""
-
-from __future__ import annotations
+"""Patches vLLM, and decides in each worker whether our core serves it."""
 
 import functools
 import logging
@@ -8,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tms_integrations import __version__, settings
-from tms_integrations._engines.patching import wrap
-from tms_integrations._engines.support import Support
+from tms_integrations._engines.plugin.patching import wrap
+from tms_integrations._engines.plugin.support import Support
 from tms_integrations.vllm import _arguments
 
 # vLLM gives handlers only to loggers under its own name.
@@ -19,21 +17,25 @@ logger = logging.getLogger("vllm.tms_integrations")
 @functools.cache
 def register(support: Support) -> None:
     version = support.installed_version() or "of an unknown version"
-    misfit = support.misfit(version)
+    version_error = support.version_error(version)
     # An exception here would stop vLLM, even for someone who never uses sleep mode.
     try:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         _arguments.install()
-        if misfit is None:
+        if version_error is None:
             from tms_integrations.vllm import _executor, _metrics
 
             _executor.install(_in_effect)
             _metrics.install(_in_effect)
-        wrap(WorkerWrapperBase, "init_device", functools.partial(_init_device, version, misfit))
+        wrap(
+            WorkerWrapperBase,
+            "init_device",
+            functools.partial(_init_device, version, version_error),
+        )
     except (ImportError, AttributeError) as error:
-        _step_aside(
-            misfit or f"tms-integrations {__version__} does not fit vLLM {version}: {error}"
+        _log_plugin_off(
+            version_error or f"tms-integrations {__version__} does not fit vLLM {version}: {error}"
         )
 
 
@@ -51,21 +53,21 @@ def _in_effect(options: Any) -> bool:
 
 
 def _init_device(
-    version: str, misfit: str | None, original: Callable[..., Any], wrapper: Any
+    version: str, version_error: str | None, original: Callable[..., Any], wrapper: Any
 ) -> Any:
     """The worker exists by now, whatever its class, and has allocated nothing."""
     if _in_effect(wrapper.vllm_config.model_config):
-        if misfit:
-            _step_aside(misfit)
+        if version_error:
+            _log_plugin_off(version_error)
         else:
             from tms_integrations.vllm import _worker
 
             if obstacle := _worker.install(wrapper.worker, f"vLLM {version}", logger):
-                _step_aside(obstacle)
+                _log_plugin_off(obstacle)
     return original(wrapper)
 
 
-def _step_aside(reason: str) -> None:
+def _log_plugin_off(reason: str) -> None:
     logger.warning(
         "%s. The plugin is OFF and vLLM keeps its own allocator; set %s=0 if you mean that.",
         reason,

@@ -4,8 +4,6 @@ The hooks sit on the worker object, so they hold for subclasses and for trainers
 worker's methods themselves.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 import time
@@ -17,8 +15,8 @@ from vllm.device_allocator.cumem import CuMemAllocator
 
 from tms_integrations import _memory, settings
 from tms_integrations._base.units import format_bytes
-from tms_integrations._engines.memory import EngineMemory
-from tms_integrations._engines.patching import wrap
+from tms_integrations._engines.plugin.memory import EngineMemory
+from tms_integrations._engines.plugin.patching import wrap
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.vllm._allocator import GRAPHS, KV_CACHE, WEIGHTS, Allocator
 

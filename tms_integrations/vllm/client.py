@@ -10,10 +10,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tms_integrations._engines.client import Bucket, Completion, EngineError, Handle, Tag, Traits
-from tms_integrations._engines.client_http import Server, StatusError
+from tms_integrations._engines.client.http import Server, StatusError
+from tms_integrations._engines.client.protocol import (
+    Bucket,
+    Completion,
+    EngineError,
+    Handle,
+    Tag,
+    Traits,
+)
 
 _logger = logging.getLogger("tms_integrations")
+
+ENGINE_KIND = "a vllm.LLM"
+SERVER_KIND = "a vLLM server that was started with VLLM_SERVER_DEV_MODE=1"
+
+
+def for_engine(engine: Any) -> EngineClient | None:
+    """A client if `engine` has the attributes of a `vllm.LLM`, or else None."""
+    fits = hasattr(engine, "llm_engine") and hasattr(engine, "wake_up")
+    return EngineClient(engine) if fits else None
+
+
+def for_server(server: Server) -> ServerClient | None:
+    """A client if `server` has vLLM's development routes, or else None."""
+    return ServerClient(server) if server.has_route("/is_sleeping") else None
 
 
 class _Setup(NamedTuple):
@@ -31,7 +52,7 @@ class _Client(ABC):
     """The order of calls, which is the same in this process and over HTTP.
 
     vLLM admits requests as soon as all its memory is back. So the KV cache stays released until
-    `serve`, and the client remembers what is asleep, to send no wake that would be the last.
+    `serve`, and the client remembers what is asleep, so that no earlier wake restores it all.
     """
 
     _weights_asleep = False
@@ -76,7 +97,6 @@ class _Client(ABC):
         if not setup.takes_handles:
             needs.append("VLLM_ALLOW_INSECURE_SERIALIZATION=1")
         return Traits(
-            keeps_weights="on request",
             ranks=setup.ranks,
             handle_per_tensor=True,
             found_asleep=setup.asleep,
@@ -141,11 +161,13 @@ class _Client(ABC):
         self._call("update_weights", update_info=infos if len(infos) > 1 else infos[0])
 
     def _update_info(self, bucket: Bucket, handles: Sequence[Handle]) -> dict[str, Any]:
+        from tms_integrations._torch.ipc import rebuild_args
+
         # A worker looks its own GPU up, puts in its own device number, and reads across GPUs
         # if the bucket lies on another.
         by_gpu = [
-            dict.fromkeys(bucket.host_gpus, handle.rebuild_args(entry, 0))
-            for entry, handle in zip(bucket.entries, handles, strict=True)
+            dict.fromkeys(bucket.host_gpus, rebuild_args(handle, e.dtype, e.shape, e.offset, 0))
+            for e, handle in zip(bucket.entries, handles, strict=True)
         ]
         return {
             "names": [entry.name for entry in bucket.entries],
@@ -255,6 +277,15 @@ class ServerClient(_Client):
     def __init__(self, server: Server) -> None:
         self._server = server
 
+    def reports(self) -> list[dict[str, Any]]:
+        """The plugin's report for each worker. The list is empty if the plugin is off."""
+        # Calling a method that the workers lack would put vLLM's executor out of step with them.
+        if "tms_untagged_bytes" not in str(self._server.get("/metrics")):
+            return []
+        return list(
+            self._server.post("/collective_rpc", {"method": "memory_saver_stats"})["results"]
+        )
+
     def _setup(self) -> _Setup:
         setup = _Setup(
             asleep=self._server.get("/is_sleeping")["is_sleeping"],
@@ -263,7 +294,7 @@ class ServerClient(_Client):
         try:
             info = self._server.get("/server_info", config_format="json")
         except StatusError as error:
-            # The route also surveys the server's host, which fails on some.
+            # The route also collects facts about the server's host, which can fail.
             _logger.warning("cannot check how vLLM was started: %s", error)
             return setup
         config = info["vllm_config"]

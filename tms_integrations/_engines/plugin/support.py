@@ -1,11 +1,11 @@
 """Decides whether a plugin takes effect with the installed engine, and says why not."""
 
-from __future__ import annotations
-
 import os
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+
+from packaging.version import InvalidVersion, Version
 
 from tms_integrations import __version__, settings
 
@@ -24,7 +24,7 @@ class EngineStatus:
 
 @dataclass(frozen=True)
 class Support:
-    """The releases of one engine that a plugin fits, and how that engine finds plugins."""
+    """The releases of one engine that a plugin supports, and how that engine finds plugins."""
 
     name: str
     distribution: str
@@ -45,11 +45,11 @@ class Support:
         except metadata.PackageNotFoundError:
             return None
 
-    def misfit(self, version: str) -> str | None:
+    def version_error(self, version: str) -> str | None:
         """Why the plugin cannot serve this release, or None if it can."""
-        found = re.match(r"(\d+)\.(\d+)", version)
-        if found and self.oldest <= (int(found[1]), int(found[2])) <= self.newest:
-            return None
+        with suppress(InvalidVersion):
+            if self.oldest <= Version(version).release[:2] <= self.newest:
+                return None
         return (
             f"tms-integrations {__version__} supports {self.name} {self.releases}, "
             f"and this is {self.name} {version}"
@@ -72,8 +72,11 @@ class Support:
                 return f"{switch} turns the plugin off", f"Unset {switch}."
         except ValueError as error:
             return str(error), f"Set {switch} to 1 or 0, or unset it."
-        if misfit := self.misfit(version):
-            return misfit, f"Install {self.name} {self.releases}, or a newer tms-integrations."
+        if reason := self.version_error(version):
+            return (
+                reason,
+                f"Install {self.name} {self.releases}, or a newer tms-integrations.",
+            )
         if not all(metadata.entry_points(group=group, name=ENTRY_POINT) for group in self.groups):
             return (
                 f"{self.name} cannot find the plugin's entry point",

@@ -1,6 +1,4 @@
-"""Moves an engine's tags, and tells the operator about it in the log and the metrics."""
-
-from __future__ import annotations
+"""Pauses and resumes an engine's tags, and reports that in the log and the metrics."""
 
 import logging
 import time
@@ -9,7 +7,7 @@ from typing import Any
 
 from tms_integrations import __version__, _memory, settings, torch_memory_saver
 from tms_integrations._base.units import format_bytes
-from tms_integrations._engines import metrics
+from tms_integrations._engines.plugin import metrics
 
 
 class EngineMemory:
@@ -45,7 +43,7 @@ class EngineMemory:
             except Exception as error:
                 self._failed("release", plan, error)
                 raise
-            self._moved("released", plan, time.perf_counter() - start)
+            self._succeeded("released", plan, time.perf_counter() - start)
         return list(plan)
 
     def resume(self, tags: Iterable[str], timeout: float | None = None) -> list[str]:
@@ -59,7 +57,7 @@ class EngineMemory:
             except Exception as error:
                 self._failed("resume", tags, error)
                 raise
-            self._moved("resumed", tags, time.perf_counter() - start)
+            self._succeeded("resumed", tags, time.perf_counter() - start)
         return tags
 
     def report(self) -> dict[str, Any]:
@@ -69,11 +67,11 @@ class EngineMemory:
         if metrics.shared_between_processes():
             try:
                 metrics.publish(report)
-            except OSError as error:  # Such as a cleaned /tmp, which must not fail a move.
+            except OSError as error:  # Such as a cleaned /tmp, which must not fail a pause.
                 self._logger.warning("tms-integrations could not publish its metrics: %s", error)
         return report
 
-    def _moved(self, verb: str, tags: Iterable[str], seconds: float) -> None:
+    def _succeeded(self, verb: str, tags: Iterable[str], seconds: float) -> None:
         report = self.report()
         sizes = (f"{tag} ({format_bytes(report['tags'][tag]['size_bytes'])})" for tag in tags)
         self._logger.info(

@@ -5,17 +5,18 @@ Everything here can be pickled, because a client may live in a Ray actor.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-import torch
+from tms_integrations._base.errors import MemorySaverError
 
-from tms_integrations.errors import MemorySaverError
+if TYPE_CHECKING:
+    import torch
 
 Tag = Literal["weights", "kv_cache", "cuda_graph"]
 TAGS: tuple[Tag, ...] = ("weights", "kv_cache", "cuda_graph")
-Keeping = Literal["always", "never", "on request"]
 
 
 class EngineError(MemorySaverError):
@@ -32,12 +33,13 @@ class Completion:
 
 @dataclass(frozen=True)
 class Traits:
-    """What an engine can do, given how it was started. An obstacle says why not, and the remedy."""
+    """What an engine can do. An obstacle is None, or the reason why it cannot and the remedy."""
 
-    keeps_weights: Keeping
     ranks: int = 1
     handle_per_tensor: bool = False
     found_asleep: bool = False
+    always_keeps: bool = False  # it backs up released weights even when asked not to
+    keep_obstacle: str | None = None
     release_obstacle: str | None = None
     ipc_obstacle: str | None = None
     disk_obstacle: str | None = None
@@ -53,26 +55,17 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Handle(NamedTuple):
-    """Lets another process open a bucket once: opening it counts its reference down."""
+    """Lets another process open a bucket. Each handle has to be opened exactly once."""
 
     memory: bytes
     nbytes: int
     offset: int
     counter_file: bytes
     counter_offset: int
-
-    def rebuild_args(self, entry: Entry, device: int | str) -> tuple[Any, ...]:
-        """The arguments with which torch's `rebuild_cuda_tensor` makes a view of `entry`."""
-        strides = torch.empty(entry.shape, device="meta").stride()
-        view = (torch.Tensor, entry.shape, strides, entry.offset // entry.dtype.itemsize)
-        storage = (torch.storage.TypedStorage, entry.dtype, device, self.memory)
-        counter = (self.counter_file, self.counter_offset)
-        # No gradient, and no event to wait for: a bucket is complete before it is sent.
-        return (*view, *storage, self.nbytes, self.offset, False, *counter, b"", False)
 
 
 @dataclass(frozen=True)
@@ -86,7 +79,7 @@ class Bucket:
 
 
 class Client(Protocol):
-    """One engine. Any call may be repeated after a failure, whatever the engine made of it."""
+    """One engine. A call that failed may have taken effect, and may be repeated either way."""
 
     def describe(self) -> Traits:
         """Called once, before anything else."""

@@ -1,14 +1,12 @@
 """Turns a worker's report into Prometheus metrics. Both engines depend on prometheus_client."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
 _BYTES = {"gpu": "device_bytes", "host": "host_bytes", "disk": "disk_bytes"}
-_MOVES = {"pause": ("pauses", "pause_seconds"), "resume": ("resumes", "resume_seconds")}
+_COUNTS = {"pause": ("pauses", "pause_seconds"), "resume": ("resumes", "resume_seconds")}
 
 
 def shared_between_processes() -> bool:
@@ -37,8 +35,8 @@ class _Instruments:
         self._last = gauge("tms_last_move_seconds", "Time of the last pause or resume.", "tag")
         self._untagged = gauge("tms_untagged_bytes", "torch's GPU memory outside any tag.")
         self._other = gauge("tms_other_bytes", "The rest of the process's GPU memory.")
-        self._moves = counter("tms_moves_total", "Completed moves.", "move")
-        self._seconds = counter("tms_move_seconds_total", "Time spent in moves.", "move")
+        self._moves = counter("tms_moves_total", "Completed pauses and resumes.", "move")
+        self._seconds = counter("tms_move_seconds_total", "Time spent in them.", "move")
         self._failures = counter("tms_move_failures_total", "Pauses and resumes that failed.")
         self._totals: dict[Any, float] = {}
 
@@ -54,12 +52,12 @@ class _Instruments:
             self._advance(self._failures.labels(worker, tag), stats["failures"])
             for place, field in _BYTES.items():
                 self._bytes.labels(worker, tag, place).set(stats[field])
-            for move, (count, seconds) in _MOVES.items():
+            for move, (count, seconds) in _COUNTS.items():
                 self._advance(self._moves.labels(worker, tag, move), stats[count])
                 self._advance(self._seconds.labels(worker, tag, move), stats[seconds])
 
     def _advance(self, counter: Any, total: float) -> None:
-        """Reports hold totals, and a counter takes only steps."""
+        """Raise `counter` to `total`. A Prometheus counter can only be incremented."""
         counter.inc(max(0.0, total - self._totals.get(counter, 0.0)))
         self._totals[counter] = total
 

@@ -1,71 +1,82 @@
-"""Packs tensors into a reused GPU buffer, one bucket after another."""
+"""Sends weights by CUDA IPC, one bucket after another, through a reused GPU buffer."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
-from tms_integrations._engines.client import Bucket, Entry, Traits
-from tms_integrations.rlhf import _buffers
+from tms_integrations._engines.client.protocol import Bucket, Entry, Traits
+from tms_integrations.rlhf._options import Options
+from tms_integrations.rlhf._replica import Recipients, Replica
+from tms_integrations.rlhf._transports import buffers
 
 _ALIGNMENT = 256
-# torch chains a storage's handles, and frees the chain by recursion.
+# torch frees a storage's handles by recursion, so thousands of them would overflow the stack.
 _MOST_ENTRIES = 512
 
 
-class Staging:
+class IpcTransport:
     """One buffer serves a whole push. Another is made only while an engine still reads the first.
 
     A tensor larger than a bucket makes the buffer grow to its size.
     """
 
-    def __init__(self, bucket_bytes: int) -> None:
-        self._limit = bucket_bytes
-        self._buffer_bytes = bucket_bytes
-        self._buffers: list[_buffers.Buffer] = []  # the last is being filled
-        self._stranded: list[_buffers.Buffer] = []  # lent in a push that failed
+    def __init__(self, options: Options) -> None:
+        self._limit = options.bucket_bytes
+        self._buffers: list[buffers.Buffer] = []  # the last is being filled
+        self._stranded: list[buffers.Buffer] = []  # lent in a push that failed
         self._entries: list[Entry] = []
         self._used = 0
 
-    def open(self, sizes: Sequence[int] | None) -> None:
-        """Start a push. Known `sizes` spare a small model a large buffer."""
-        self._device = _buffers.default_device()
+    def obstacle(self, traits: Traits) -> str | None:
+        return traits.ipc_obstacle
+
+    def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
+        self._recipients = recipients
+        self._device = buffers.default_device()
         total = self._limit if sizes is None else sum(map(_aligned, sizes))
         self._buffer_bytes = max(min(self._limit, total), _ALIGNMENT)
 
-    @property
-    def empty(self) -> bool:
-        return not self._entries
-
-    def has_room(self, nbytes: int) -> bool:
-        fits = self._used + nbytes <= self._buffer_bytes and len(self._entries) < _MOST_ENTRIES
-        return fits or self.empty
-
     def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        """Copies at once, because the source may reuse the tensor for its next item."""
+        nbytes = tensor.numel() * dtype.itemsize
+        if self._used + nbytes > self._buffer_bytes or len(self._entries) == _MOST_ENTRIES:
+            self._send_bucket()
+        if not self._recipients.live:
+            return
         entry = Entry(name, dtype, tuple(tensor.shape), self._used)
-        if self.empty:
+        if not self._entries:
             self._choose_buffer(max(self._buffer_bytes, _aligned(entry.nbytes)))
         place = self._buffers[-1].bytes[entry.offset : entry.offset + entry.nbytes]
         place.view(dtype).view(entry.shape).copy_(tensor)
         if tensor.is_cpu or tensor.device != self._device:
-            _buffers.wait_for_copies(self._device)
+            buffers.wait_for_copies(self._device)
         self._entries.append(entry)
         self._used = _aligned(entry.offset + entry.nbytes)
 
-    def bucket_for(self, traits: Traits) -> Bucket:
+    def finish(self, names: Collection[str]) -> None:
+        self._send_bucket()
+        self._recipients.attempt(lambda replica: replica.end_update(names))
+
+    def _send_bucket(self) -> None:
+        if not self._entries:
+            return
+        # A handle that is never opened keeps its buffer alive, so the engines get ready first.
+        self._recipients.attempt(Replica.begin_update)
+        buckets = {replica: self._bucket_for(replica.traits) for replica in self._recipients.live}
+        self._recipients.attempt(lambda replica: replica.load(buckets[replica]))
+        self._next_bucket()
+
+    def _bucket_for(self, traits: Traits) -> Bucket:
         """The filled bucket, with handles for one replica."""
-        _buffers.wait_for_copies(self._device)
+        buffers.wait_for_copies(self._device)
         count = len(self._entries) if traits.handle_per_tensor else 1
         return Bucket(
             entries=tuple(self._entries),
             handles=[self._buffers[-1].lend(count) for _ in range(traits.ranks)],
-            gpu=_buffers.gpu_uuid(self._device),
-            host_gpus=_buffers.host_gpu_uuids(),
+            gpu=buffers.gpu_uuid(self._device),
+            host_gpus=buffers.host_gpu_uuids(),
         )
 
-    def next_bucket(self) -> None:
+    def _next_bucket(self) -> None:
         for buffer in self._buffers:
             buffer.recall()
         self._entries.clear()
@@ -75,9 +86,9 @@ class Staging:
         """Give the memory back.
 
         After a failure, an engine that did not answer may yet read its bucket, or may never open
-        it. That buffer waits until a later push has gone through.
+        it. That buffer is freed when a later push has succeeded.
         """
-        self.next_bucket()
+        self._next_bucket()
         if succeeded:
             while self._stranded:
                 self._stranded.pop().free()
@@ -95,9 +106,9 @@ class Staging:
                 self._buffers.append(buffer)
                 return
         self._free_idle(keep=lent)
-        self._buffers.append(_buffers.Buffer(nbytes, self._device))
+        self._buffers.append(buffers.Buffer(nbytes, self._device))
 
-    def _free_idle(self, keep: list[_buffers.Buffer]) -> None:
+    def _free_idle(self, keep: list[buffers.Buffer]) -> None:
         for buffer in self._buffers:
             if buffer not in keep:
                 buffer.free()

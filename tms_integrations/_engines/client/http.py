@@ -1,7 +1,5 @@
 """JSON over HTTP to one engine's server."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import socket
@@ -9,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from tms_integrations._engines.client import EngineError
+from tms_integrations._engines.client.protocol import EngineError
 
 _LONGEST_REASON = 2000
 
@@ -47,7 +45,7 @@ class Server:
         self.timeout = timeout
 
     def is_local(self) -> bool:
-        """Whether the server's address is one of this host's. Only those can be bound."""
+        """Whether the server runs on this host, which shows by whether its address can be bound."""
         for family, kind, _, _, address in socket.getaddrinfo(
             self._host, 0, type=socket.SOCK_STREAM
         ):
@@ -58,6 +56,15 @@ class Server:
                 continue
             return True
         return False
+
+    def has_route(self, route: str) -> bool:
+        try:
+            self.get(route)
+        except StatusError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
 
     def get(self, route: str, **query: Any) -> Any:
         return self._request("GET", route, query, None, self._api_key, self.timeout)
@@ -71,7 +78,7 @@ class Server:
         admin: bool = False,
         grace: float = 0,
     ) -> Any:
-        """`grace` lets a server that was given our time-out report it in its own words."""
+        """`grace` is extra time to wait, so that a server can report a timeout of its own."""
         key = self._admin_api_key if admin else self._api_key
         content = json.dumps(body or {}).encode()
         return self._request("POST", route, query, content, key, self.timeout + grace)

@@ -1,7 +1,5 @@
 """Finds the memory that holds nothing but parameters which are about to be overwritten."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from tms_integrations import _memory

@@ -1,7 +1,5 @@
 """Wraps one of an engine's methods, on a class or on a single object."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,0 +1,1 @@
+"""What the engines share outside their worker processes. Nothing here imports torch."""

@@ -1,0 +1,7 @@
+"""The ways in which weights travel to an engine. Each implements `base.Transport`."""
+
+from tms_integrations.rlhf._transports.base import Transport
+from tms_integrations.rlhf._transports.disk import DiskTransport
+from tms_integrations.rlhf._transports.ipc import IpcTransport
+
+TRANSPORTS: dict[str, type[Transport]] = {"ipc": IpcTransport, "disk": DiskTransport}

@@ -1,0 +1,61 @@
+"""Sends weights as safetensors files, in a folder that the engines see under the same path."""
+
+import shutil
+import uuid
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+
+from tms_integrations._engines.client.protocol import Traits
+from tms_integrations.rlhf._options import Options
+from tms_integrations.rlhf._replica import Recipients
+
+_NO_FOLDER = "it runs on another host: pass checkpoint_dir, a folder with one path on both hosts"
+
+
+class DiskTransport:
+    """Each push gets a folder of its own. One shard at a time waits in host memory."""
+
+    def __init__(self, options: Options) -> None:
+        self._parent = options.checkpoint_dir or Path()
+        self._has_folder = options.checkpoint_dir is not None
+        self._shard_bytes = options.bucket_bytes
+
+    def obstacle(self, traits: Traits) -> str | None:
+        return traits.disk_obstacle or (None if self._has_folder else _NO_FOLDER)
+
+    def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
+        self._recipients = recipients
+        self._shard: dict[str, torch.Tensor] = {}
+        self._used = self._files = 0
+        # The name is new each time, so that no file system's cache can serve an earlier push.
+        self._folder = self._parent / f"weights-{uuid.uuid4().hex}"
+        self._folder.mkdir()
+
+    def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        nbytes = tensor.numel() * dtype.itemsize
+        if self._used + nbytes > self._shard_bytes:
+            self._write_shard()
+        self._shard[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+        self._used += nbytes
+
+    def finish(self, names: Collection[str]) -> None:
+        self._write_shard()
+        self._recipients.attempt(lambda replica: replica.reload(str(self._folder), names))
+
+    def _write_shard(self) -> None:
+        from safetensors.torch import save_file
+
+        if not self._shard:
+            return
+        self._files += 1
+        path = self._folder / f"model-{self._files:05}.safetensors"
+        save_file(self._shard, path, metadata={"format": "pt"})
+        # safetensors ignores the umask, and the server may run as another user.
+        path.chmod(self._folder.stat().st_mode & 0o666)
+        self._shard, self._used = {}, 0
+
+    def close(self, succeeded: bool) -> None:
+        self._shard = {}
+        shutil.rmtree(self._folder, ignore_errors=True)
