@@ -160,8 +160,11 @@ tmsi_status tmsi_resume(const int32_t* tags, size_t count, const tmsi_options* o
   return unless_forked([&] { resume({tags, tags + count}, *options, Meter(meter)); });
 }
 
-tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count, const tmsi_options* options) {
-  return unless_forked([&] { prepare({requests, requests + count}, *options); });
+tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count, const tmsi_range* discard,
+                         size_t discard_count, const tmsi_options* options) {
+  return unless_forked([&] {
+    prepare({requests, requests + count}, Discards({discard, discard + discard_count}), *options);
+  });
 }
 
 tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination) {

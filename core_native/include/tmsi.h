@@ -124,6 +124,7 @@ TMSI_API tmsi_status tmsi_pause(const tmsi_request* requests, size_t count,
 TMSI_API tmsi_status tmsi_resume(const int32_t* tags, size_t count, const tmsi_options* options,
                                  tmsi_meter* meter);
 TMSI_API tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count,
+                                  const tmsi_range* discard, size_t discard_count,
                                   const tmsi_options* options);
 
 /* The backup from the last pause. `view` is null unless the backup is in host memory and was made

@@ -173,12 +173,13 @@ void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter
   timer.end("free backups");
 }
 
-void prepare(const std::vector<tmsi_request>& requests, const tmsi_options& options) {
+void prepare(const std::vector<tmsi_request>& requests, const Discards& discards,
+             const tmsi_options& options) {
   std::list<LockedTag> held = lock_tags(requests, false);
   const SortedSpans spans = sort_spans(held);
   try {
     for (const auto& [device, items] : spans.saved) {
-      if (!items.empty()) make_room(*device, items, options);
+      if (!items.empty()) make_room(*device, items, discards, options);
     }
   } catch (...) {
     drop_backups(spans.all);

@@ -8,6 +8,7 @@ namespace tmsi {
 void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
            const tmsi_options& options, Meter meter);
 void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter meter);
-void prepare(const std::vector<tmsi_request>& requests, const tmsi_options& options);
+void prepare(const std::vector<tmsi_request>& requests, const Discards& discards,
+             const tmsi_options& options);
 
 }  // namespace tmsi

@@ -239,8 +239,9 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
   timer.end("copy");
 }
 
-void make_room(Device& device, const std::vector<SaveItem>& items, const tmsi_options& options) {
-  std::vector<Plan> plans = start_plans(items, Discards(std::vector<tmsi_range>()));
+void make_room(Device& device, const std::vector<SaveItem>& items, const Discards& discards,
+               const tmsi_options& options) {
+  std::vector<Plan> plans = start_plans(items, discards);
   const bool flat = survey_if_useful(LockedStreams(device), plans, options);
   claim_host_memory(plans, flat, options.host_limit);
   claim_disk_space(plans, options.folder);

@@ -30,6 +30,7 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
 
 // Gets the host memory and disk space that save() would need now. It copies nothing, so the device
 // may be at work on the spans meanwhile.
-void make_room(Device& device, const std::vector<SaveItem>& items, const tmsi_options& options);
+void make_room(Device& device, const std::vector<SaveItem>& items, const Discards& discards,
+               const tmsi_options& options);
 
 }  // namespace tmsi

@@ -42,6 +42,15 @@ def test_after_prepare_the_first_pause_pins_nothing(saver, tag, fake):
     assert "cuMemHostRegister" not in calls and not is_mapped(tensor)
 
 
+@pytest.mark.cuda
+def test_prepare_takes_nothing_for_what_the_pause_will_discard(saver, tag):
+    from tms_integrations import _memory
+
+    tensor = place(saver, tag, "cuda", noise(SIZE))
+    _memory.prepare({tag: None}, discard=[(tensor.data_ptr(), SIZE // 2)]).result(60)
+    assert SIZE // 2 <= saver.stats()[tag].host_bytes < 0.7 * SIZE
+
+
 def test_prepare_takes_nothing_for_a_dropping_region(saver, tag, device):
     tensor = place(saver, tag, device, noise(SIZE), keep="none")
     saver.prepare(tag).result(60)

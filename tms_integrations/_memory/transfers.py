@@ -118,7 +118,7 @@ def _resume(tags: Sequence[str], timeout: float, attempt: Callable[[list[str]], 
             time.sleep(_RETRY_SECONDS)
 
 
-def prepare(plan: Plan, *, options: Options | None = None) -> "Future[None]":
+def prepare(plan: Plan, *, discard: Ranges = (), options: Options | None = None) -> "Future[None]":
     """Take the memory for the tags' backups in the background."""
     declare(*plan)
     wanted = {tag: arguments.backup(backup) for tag, backup in plan.items()}
@@ -126,7 +126,7 @@ def prepare(plan: Plan, *, options: Options | None = None) -> "Future[None]":
     def work() -> None:
         try:
             with _explained("prepare", wanted):
-                native.prepare(wanted, options)
+                native.prepare(wanted, discard, options)
         except Exception as error:
             # Few callers look at the future, so log the error too. It is passed as text, because
             # a log record that is kept would keep the traceback's tensors alive.

@@ -66,7 +66,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "owns": (c_int32, c_uint64),
     "pause": (c_int32, _REQUESTS, c_size_t, POINTER(Range), c_size_t, _OPTIONS, _METER),
     "resume": (c_int32, POINTER(c_int32), c_size_t, _OPTIONS, _METER),
-    "prepare": (c_int32, _REQUESTS, c_size_t, _OPTIONS),
+    "prepare": (c_int32, _REQUESTS, c_size_t, POINTER(Range), c_size_t, _OPTIONS),
     "backup_read": (c_int32, c_uint64, c_size_t, c_void_p),
     "backup_view": (c_int32, c_uint64, c_size_t, _OUT, _OUT),
     "backup_end_lease": (None, c_void_p),

@@ -56,8 +56,9 @@ def resume(tags: Sequence[str], options: Options | None, meter: abi.Meter | None
     check(core().tmsi_resume(*ids, _options(options), meter))
 
 
-def prepare(plan: Plan, options: Options | None) -> None:
-    check(core().tmsi_prepare(*_requests(plan), _options(options)))
+def prepare(plan: Plan, discard: Ranges, options: Options | None) -> None:
+    ranges = array(abi.Range, [tuple(piece) for piece in discard])
+    check(core().tmsi_prepare(*_requests(plan), *ranges, _options(options)))
 
 
 def warm(device: int) -> None:

@@ -61,7 +61,7 @@ TEST(one_tag_is_paused_watched_and_allocated_in_at_once) {
       const tmsi_request requests[] = {{a, TMSI_KIND_AS_ALLOCATED}, {b, TMSI_KIND_AS_ALLOCATED}};
       const int32_t order[] = {a, b};
       for (int turn = 0; turn < 6; ++turn) {
-        OK(tmsi_prepare(requests, 2, &options));
+        OK(tmsi_prepare(requests, 2, nullptr, 0, &options));
         OK(tmsi_pause(requests, 2, nullptr, 0, &options, &meter));
         OK(tmsi_resume(order, 2, &options, &meter));
       }
