@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tms_integrations._deferred import deferred
     from tms_integrations._native.preload import configure_subprocess
+    from tms_integrations._offload import offload
     from tms_integrations.adapter import TorchMemorySaverAdapter
     from tms_integrations.errors import (
         BackupError,
@@ -26,6 +27,7 @@ __all__ = [
     "TorchMemorySaverAdapter",
     "configure_subprocess",
     "deferred",
+    "offload",
     "torch_memory_saver",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "TorchMemorySaverAdapter": "adapter",
     "configure_subprocess": "_native.preload",
     "deferred": "_deferred",
+    "offload": "_offload",
     "torch_memory_saver": "saver",
 }
 

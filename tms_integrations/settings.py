@@ -76,7 +76,7 @@ POISON = _switch("TMS_POISON", False, "fill contents that were not kept with NaN
 
 PLUGIN = _switch("TMS_PLUGIN", True, "let the engine plugins take effect")
 BACKUP: Option[Literal["host", "disk"]] = Option(
-    "TMS_BACKUP", _parse_store, "host", "where the engine plugins keep contents"
+    "TMS_BACKUP", _parse_store, "host", "where the engine plugins and offload() keep contents"
 )
 PREPARE: Option[bool | None] = Option(
     "TMS_PREPARE", parse_switch, None, "prepare the backup once an engine has loaded its weights"
@@ -84,6 +84,7 @@ PREPARE: Option[bool | None] = Option(
 RESUME_TIMEOUT = Option(
     "TMS_RESUME_TIMEOUT", parse_seconds, 60.0, "how long the engine plugins wait for memory"
 )
+OFFLOAD = _switch("TMS_OFFLOAD", False, "let verl's FSDP2 engine offload through this package")
 
 INIT_ENABLE = _switch("TMS_INIT_ENABLE", False, "with the hook: tag every cudaMalloc 'default'")
 INIT_CPU_BACKUP = _switch("TMS_INIT_ENABLE_CPU_BACKUP", False, "keep that memory on the host")

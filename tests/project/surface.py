@@ -6,6 +6,7 @@ import json
 
 from tms_integrations import settings
 from tms_integrations._deferred import Held
+from tms_integrations._offload import Offloaded
 
 MODULES = ["", ".adapter", ".cli", ".compat", ".errors", ".rlhf", ".saver", ".sglang", ".vllm"]
 
@@ -36,6 +37,8 @@ def things():
                 yield from members(path, thing)
     for method in Held.pack, Held.move:  # users get the object from deferred(), and never make one
         yield f"deferred().{method.__name__}", method
+    for method in Offloaded.pause, Offloaded.resume:
+        yield f"offload().{method.__name__}", method
 
 
 def surface():

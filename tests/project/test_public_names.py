@@ -12,10 +12,11 @@ from tests.project.surface import surface, things
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 PUBLIC = {
     "tms_integrations": """BackupError MemorySaverError OutOfMemoryError PausedMemoryError
-        TorchMemorySaver TorchMemorySaverAdapter configure_subprocess deferred
+        TorchMemorySaver TorchMemorySaverAdapter configure_subprocess deferred offload
         torch_memory_saver""",
     "tms_integrations.rlhf": "Completion EngineActor ReplicaState Rollout RolloutError Tag",
     "tms_integrations.compat": "install",
+    "tms_integrations.trainers": "",
 }
 
 

@@ -20,6 +20,6 @@ from tms_integrations._memory.tags import (
     require_active,
     select,
 )
-from tms_integrations._memory.transfers import pause, prepare, resume, resume_async
+from tms_integrations._memory.transfers import pause, pause_async, prepare, resume, resume_async
 from tms_integrations._native.registry import Segment, paused_flag, segment_at, segments
 from tms_integrations._native.transfers import Options

@@ -68,6 +68,23 @@ def pause(
     claims.run(plan, work)
 
 
+def pause_async(plan: Plan, *, options: Options | None = None) -> "Future[None]":
+    """`pause` in the background. Nothing may use the tags' memory until it has ended."""
+    declare(*plan)
+    checks.require_no_upstream_hook()
+    checks.require_no_capture("pause")
+    pools.trim(*plan)  # in the background, this could break another thread's capture
+    record_pause_site(plan)
+
+    def work() -> None:
+        wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
+        with _recorded("pause", wanted):
+            claims.require_closed(wanted)
+            native.pause(wanted, (), options, None)
+
+    return claims.run_in_background(plan, work)
+
+
 def resume(
     tags: Sequence[str],
     *,

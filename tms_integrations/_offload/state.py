@@ -1,0 +1,220 @@
+"""Pauses and resumes everything that is offloaded under one tag."""
+
+import contextlib
+import functools
+import gc
+import time
+import weakref
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+
+from tms_integrations import _memory, settings
+from tms_integrations._base import arguments
+from tms_integrations._offload import adoption, gradients
+from tms_integrations._offload.inventory import Entry, Inventory, Thing
+from tms_integrations._offload.leftovers import Leftovers
+from tms_integrations._offload.part import Part
+from tms_integrations._torch import modes, training, workspaces
+from tms_integrations.errors import MemorySaverError, PausedMemoryError
+
+
+class TrainerState:
+    """A trainer's memory, in two parts that can travel apart. Use it from one thread at a time.
+
+    The model's part holds parameters, buffers and gradients. The optimizer's state is needed only
+    by `optimizer.step()`, so it can arrive during the forward and backward passes, and leave while
+    the weights are pushed.
+    """
+
+    _by_tag: ClassVar[dict[str, "TrainerState"]] = {}
+
+    def __init__(self, tag: str) -> None:
+        self.tags = (tag, arguments.tag(f"{tag}.optimizer"))
+        self._model, self._optimizer = map(Part, self.tags)
+        self._things: weakref.WeakValueDictionary[int, Thing] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, gradients.UsedGradients]
+        self._optimizers = weakref.WeakKeyDictionary()
+        self._leftovers = Leftovers(tag)
+        self._on_gpu = False
+
+    @classmethod
+    def of(cls, tag: str) -> "TrainerState":
+        if tag not in cls._by_tag:
+            cls._by_tag[tag] = cls(tag)
+        return cls._by_tag[tag]
+
+    @property
+    def model_paused(self) -> bool:
+        return self._model.paused
+
+    @property
+    def optimizer_paused(self) -> bool:
+        """True also while it is leaving or arriving. Call `wait()` first to rule that out."""
+        return self._optimizer.leaving or self._optimizer.paused
+
+    def has(self, thing: object) -> bool:
+        """Whether this module, optimizer or tensor was given to `offload()` under this tag."""
+        return id(thing) in self._things
+
+    def add(self, things: Sequence[Thing]) -> None:
+        """Adopt what the things hold now, and from now on what they hold at each pause."""
+        for other in self._by_tag.values():
+            if other is not self and any(map(other.has, things)):
+                raise ValueError(f"this is offloaded already, under the tag {other.tags[0]!r}")
+        _memory.declare(*self.tags)
+        if self._model.is_away() or self._optimizer.is_away():
+            gc.collect()
+            if self._things:
+                raise PausedMemoryError(
+                    f"cannot add to the tag {self.tags[0]!r} while it is paused. Resume it first, "
+                    "or give offload() another tag"
+                )
+            self.resume()  # whatever was paused under this tag is gone
+        with modes.no_torch_function():
+            inventory = Inventory([*self._things.values(), *things])
+            self._adopt(inventory, [self._model, self._optimizer])
+        if self._on_gpu:
+            workspaces.make_for_backward()  # now, while torch's cache is empty
+        for thing in things:
+            self._things[id(thing)] = thing
+            if isinstance(thing, torch.optim.Optimizer) and thing not in self._optimizers:
+                self._watch(thing)
+
+    def pause(self, *, model: bool = True, optimizer: bool = True) -> None:
+        """Pause the chosen parts. If that fails, those that were active still are."""
+        chosen = self._parts(model, optimizer)
+        for part in chosen:
+            if not part.leaving:
+                part.finish(retry=False)
+        active = [one for one in chosen if not (one.leaving or _memory.is_paused(one.tag))]
+        if active:
+            self._pause(active, background=False)
+        try:
+            for part in chosen:
+                part.finish()
+        except MemorySaverError:
+            with contextlib.suppress(MemorySaverError):
+                self._resume(active, 0)
+            raise
+        if active and self._model.paused and self._optimizer.paused and self._on_gpu:
+            self._leftovers.check()
+
+    def start_optimizer_pause(self) -> None:
+        """Send the optimizer's state out in the background. The model can be read meanwhile.
+
+        `pause()` waits for it, and tries again in the foreground if it has failed.
+        """
+        if not self._optimizer.leaving:
+            self._optimizer.finish(retry=False)
+            if not _memory.is_paused(self._optimizer.tag):
+                self._pause([self._optimizer], background=True)
+
+    def resume(self, *, model: bool = True, optimizer: bool = True, timeout: float = 0) -> None:
+        """Resume the chosen parts, all or none. The optimizer's state may arrive after the call."""
+        timeout = arguments.timeout(timeout)
+        chosen = self._parts(model, optimizer)
+        for part in chosen:
+            part.finish(retry=False)
+        paused = [part for part in chosen if part.paused]
+        try:
+            self._resume(paused, timeout)
+        except MemorySaverError:
+            if back := [part for part in paused if not _memory.is_paused(part.tag)]:
+                self._pause(back, background=False)
+            raise
+        for part in chosen:
+            if part not in paused:
+                part.guard.take_down()
+
+    def wait(self) -> None:
+        """Wait until no transfer is left in the background."""
+        self._optimizer.is_away()
+
+    def _parts(self, model: bool, optimizer: bool) -> list[Part]:
+        _memory.declare(*self.tags)  # raises in a forked child
+        return [self._model] * model + [self._optimizer] * optimizer
+
+    def _entries(self, inventory: Inventory, part: Part) -> list[Entry]:
+        return inventory.model if part is self._model else inventory.optimizer
+
+    def _adopt(
+        self, inventory: Inventory, parts: list[Part]
+    ) -> dict[Part, list[torch.UntypedStorage]]:
+        """Returns each part's storages that found no room."""
+        self._on_gpu = inventory.on_gpu()
+        device_type = "cuda" if self._on_gpu else "cpu"
+        return {
+            part: adoption.adopt(self._entries(inventory, part), part.tag, self.tags, device_type)
+            for part in parts
+        }
+
+    def _pause(self, parts: list[Part], *, background: bool) -> None:
+        with modes.no_torch_function():
+            if self._model in parts:
+                gradients.drop_finished(list(self._optimizers.items()))
+            inventory = Inventory(self._things.values())
+            homeless = self._adopt(inventory, parts)
+            copies = {part: {one: one.cpu() for one in homeless[part]} for part in parts}
+            if self._model in parts:
+                for bucket in inventory.scratch:
+                    bucket.zero_()  # chunks of zeros are neither copied nor stored
+            for part in parts:
+                held = {*adoption.adopted_by(part.tag), *homeless[part], *part.parked}
+                entries = (*inventory.model, *inventory.optimizer)
+                tensors = [one.tensor for one in entries if not held.isdisjoint(one.storages)]
+                part.guard.put_up(tensors, inventory.entry_points if part is self._model else [])
+            plan = {part.tag: settings.BACKUP.get() for part in parts}
+            pause = functools.partial(_memory.pause, plan)
+            if background and parts[0].is_fully_guarded() and not any(homeless.values()):
+                start = functools.partial(_memory.pause_async, plan)
+                parts[0].start(start, pause, leaving=True)
+                return
+        try:
+            pause()
+        finally:
+            for part in parts:
+                if _memory.is_paused(part.tag):
+                    part.park(copies[part])
+                elif not part.paused:
+                    part.guard.take_down()
+        if any(homeless.values()):
+            _memory.trim()
+
+    def _resume(self, parts: list[Part], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for part in parts:
+            left = max(0.0, deadline - time.monotonic())
+            resume = functools.partial(_memory.resume, [part.tag], timeout=left)
+            if part is self._optimizer and self._optimizer_can_arrive_late():
+                start = functools.partial(_memory.resume_async, [part.tag])
+                part.start(start, resume, leaving=False)
+            else:
+                resume()
+                part.unpark()
+                part.guard.take_down()
+
+    def _optimizer_can_arrive_late(self) -> bool:
+        # The replay of a captured step would read the state without asking anyone.
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        capturable = any(group.get("capturable") for group in groups)
+        return not capturable and self._optimizer.fits() and self._optimizer.is_fully_guarded()
+
+    def _watch(self, optimizer: torch.optim.Optimizer) -> None:
+        used = self._optimizers[optimizer] = gradients.UsedGradients()
+
+        def before_step(*_: object) -> None:
+            self._model.require("step the optimizer")
+            self._optimizer.require("step the optimizer")
+
+        def after_step(stepped: torch.optim.Optimizer, *_: object) -> None:
+            used.record_step(stepped)
+
+        def before_state_dict(*_: object) -> None:
+            self._optimizer.require("save or load the optimizer's state")
+
+        optimizer.register_step_pre_hook(training.never_compiled(before_step))
+        optimizer.register_step_post_hook(training.never_compiled(after_step))
+        optimizer.register_state_dict_pre_hook(before_state_dict, prepend=True)
+        optimizer.register_load_state_dict_pre_hook(before_state_dict, prepend=True)
