@@ -18,7 +18,7 @@ METHODS = [
 def test_the_package_exports_only_the_promised_names():
     assert set(tms_integrations.__all__) - {"__version__"} == {
         *("TorchMemorySaver", "TorchMemorySaverAdapter", "torch_memory_saver"),
-        *("configure_subprocess", "deferred"),
+        *("configure_subprocess", "deferred", "offload"),
         *("MemorySaverError", "OutOfMemoryError", "PausedMemoryError", "BackupError"),
     }
     assert all(hasattr(tms_integrations, name) for name in tms_integrations.__all__)

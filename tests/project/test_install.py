@@ -83,7 +83,7 @@ def test_the_wheel_caps_no_version_so_it_moves_no_pin(built):
     (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
     needs = map(Requirement, email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist"))
     always = {need.name: str(need.specifier) for need in needs if need.marker is None}
-    assert always == {"torch": ">=2.11", "nvidia-ml-py": ""}
+    assert always == {"torch": ">=2.11", "nvidia-ml-py": "", "packaging": ""}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
