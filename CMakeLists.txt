@@ -39,6 +39,7 @@ configure_file(${core}/device/kernel_source.h.in kernel_source.h @ONLY)
 
 find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS ${core}/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/shim/[^/]*$")
 add_library(tmsi_core SHARED ${core_sources})
 target_include_directories(tmsi_core PUBLIC ${core}/include PRIVATE ${core} ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(tmsi_core SYSTEM PRIVATE ${TMSI_CUDA_INCLUDE})
@@ -46,16 +47,25 @@ target_link_libraries(tmsi_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # nodelete: torch keeps pointers to our callbacks until the process ends.
 target_link_options(tmsi_core PRIVATE LINKER:--version-script=${core}/exports.map LINKER:-z,nodelete)
 
-add_library(tmsi_hook SHARED ${core}/hook/preload.c)
+add_library(tmsi_hook SHARED ${core}/hook/preload.c ${core}/hook/upstream_functions.c)
 target_include_directories(tmsi_hook PRIVATE ${core}/include)
 target_link_libraries(tmsi_hook PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# The shim uses the C++ runtime that torch has loaded, so it is linked as C, without one.
+add_library(tmsi_shim_objects OBJECT ${core}/shim/shim.cpp)
+set_target_properties(tmsi_shim_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(tmsi_shim_objects PRIVATE ${core}/include)
+add_library(tmsi_shim SHARED $<TARGET_OBJECTS:tmsi_shim_objects>)
+set_target_properties(tmsi_shim PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(tmsi_shim PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(tmsi_shim PRIVATE LINKER:-z,nodelete)
 
 # An editable install keeps the libraries in the checkout, where the package looks for them.
 set(package tms_integrations)
 if(SKBUILD_STATE STREQUAL "editable")
   set(package ${CMAKE_CURRENT_SOURCE_DIR}/tms_integrations)
 endif()
-install(TARGETS tmsi_core tmsi_hook LIBRARY DESTINATION ${package}/_lib)
+install(TARGETS tmsi_core tmsi_hook tmsi_shim LIBRARY DESTINATION ${package}/_lib)
 # Trainers look for the hook under these names.
 foreach(suffix "" _cu12 _cu13)
   install(PROGRAMS $<TARGET_FILE:tmsi_hook> DESTINATION ${package}/compat/overlay

@@ -5,10 +5,12 @@
 #include "device/driver.h"
 #include "device/nvrtc.h"
 #include "hook/cpu_allocator.h"
+#include "hook/links.h"
 #include "registry/registry.h"
 #include "support/host_limits.h"
 #include "tmsi.h"
 #include "transfer/archive.h"
+#include "transfer/compact.h"
 #include "transfer/locked_streams.h"
 #include "transfer/pause_resume.h"
 
@@ -54,7 +56,7 @@ tmsi_status unless_forked(const Call& call) noexcept {
 }
 
 Backup& backup_of(const registry::Located& found, Address address, size_t size) {
-  if (size == 0 || size > found.segment + found.size - address) {
+  if (size == 0 || size > found.piece + found.size - address) {
     throw Error(TMSI_INVALID, "the range is empty, or runs past the end of its segment");
   }
   if (!found.span->backup) throw Error(TMSI_NO_BACKUP, "this memory has no backup");
@@ -119,6 +121,18 @@ tmsi_status tmsi_free(void* address) {
   });
 }
 
+tmsi_status tmsi_shrink(uint64_t segment, const tmsi_range* unused, size_t count) {
+  return unless_forked([&] {
+    const registry::Located found(segment);
+    if (found.segment != segment) throw Error(TMSI_INVALID, "no segment starts here");
+    found.tag->shrink(*found.span, segment, {unused, unused + count});
+  });
+}
+
+tmsi_status tmsi_compact(int32_t device, uint64_t wanted_free) {
+  return unless_forked([&] { compact(Device::get(device), wanted_free); });
+}
+
 void tmsi_set_margin(uint64_t bytes) { margin = bytes; }
 
 tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count) {
@@ -128,8 +142,8 @@ tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count
       Tag& tag = registry::tag(id);
       std::lock_guard lock(tag.mutex);
       for (const Span& span : tag.spans) {
-        for (const auto& [address, size] : span.segments()) {
-          if (*count < capacity) segments[*count] = describe(tag, span, address, size);
+        for (const auto& [address, piece] : span.pieces()) {
+          if (*count < capacity) segments[*count] = describe(tag, span, address, piece.size);
           ++*count;
         }
       }
@@ -143,7 +157,7 @@ tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment) {
   if (!registry::owns(address)) return fail(TMSI_NOT_OURS, registry::kNotOurs);
   return unless_forked([&] {
     const registry::Located found(address);
-    *segment = describe(*found.tag, *found.span, found.segment, found.size);
+    *segment = describe(*found.tag, *found.span, found.piece, found.size);
   });
 }
 
@@ -197,6 +211,10 @@ tmsi_status tmsi_warm(int32_t device) {
 }
 
 tmsi_status tmsi_hook_cpu_allocator(void) { return unless_forked(hook_cpu_allocator); }
+
+tmsi_status tmsi_redirect(const char* symbol, void* replacement) {
+  return guarded([&] { redirect(symbol, replacement, Libraries::kAll); });
+}
 
 int32_t tmsi_route_cpu(int32_t zone) { return route_cpu(zone); }
 

@@ -37,7 +37,7 @@ def _stand_in(method: Callable[..., Any], result: Callable[[], Any] = lambda: No
     """Does nothing, but refuses a call that would break once the saver is turned on."""
     signature = inspect.signature(method)
 
-    @functools.wraps(method)
+    @functools.wraps(method, updated=())  # without the marks that keep torch.compile out
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         signature.bind(*args, **kwargs)
         return result()
@@ -85,7 +85,7 @@ class _NoOpAdapter(TorchMemorySaverAdapter):
             return nullcontext()
         return torch.cuda.graph(cuda_graph, pool, stream, capture_error_mode)
 
-    def stats(self) -> Stats:
+    def stats(self, *, largest: int = 0) -> Stats:
         return Stats({})
 
     def check_validity(self, caller_name: str) -> None:

@@ -13,6 +13,7 @@ from tms_integrations._base import arguments
 from tms_integrations._guards import paused_ops, replay
 from tms_integrations._memory import Progress, Stats, TagStats
 from tms_integrations._native import preload, registry
+from tms_integrations._torch.compiler import never_compiled, never_compiled_block
 
 __all__ = ["Stats", "TagStats", "TorchMemorySaver", "torch_memory_saver"]
 
@@ -33,7 +34,7 @@ class TorchMemorySaver:
         >>> torch_memory_saver.resume("weights")  # same address, same bits
     """
 
-    @contextlib.contextmanager
+    @never_compiled_block
     def region(
         self,
         tag: str = "default",
@@ -65,6 +66,7 @@ class TorchMemorySaver:
         with _memory.region(tag, backup, _memory.device_number(device)):
             yield
 
+    @never_compiled
     def cuda_graph(
         self,
         cuda_graph: torch.cuda.CUDAGraph,
@@ -100,6 +102,7 @@ class TorchMemorySaver:
         capture = _memory.capture(cuda_graph, pool, stream, capture_error_mode, tag, backup)
         return replay.checked(capture, cuda_graph, tag, check_inputs)
 
+    @never_compiled
     def graph_pool(self, tag: str = "cuda_graph") -> Any:
         """Return the handle of a tag's shared graph pool, for `pool=` of any capture.
 
@@ -111,14 +114,16 @@ class TorchMemorySaver:
         """
         return _memory.graph_pool(arguments.tag(tag))
 
-    def disable(self) -> AbstractContextManager[None]:
+    @never_compiled_block
+    def disable(self) -> Iterator[None]:
         """Allocate ordinary memory, whatever region is open or tag is paused.
 
         Returns:
             A context manager. This thread's tensors inside it belong to no tag, so CUDA IPC can
             export them.
         """
-        return _memory.disable()
+        with _memory.disable():
+            yield
 
     def guard(self) -> AbstractContextManager[None]:
         """Turn a use of paused memory into a Python error, at some cost for every operation.
@@ -128,6 +133,7 @@ class TorchMemorySaver:
         """
         return paused_ops.guard()
 
+    @never_compiled
     def pause(
         self,
         tag: str | None = None,
@@ -151,6 +157,7 @@ class TorchMemorySaver:
         paused_ops.apply_setting()
         _memory.pause(dict.fromkeys(_memory.select(tag), kind), progress=progress)
 
+    @never_compiled
     def resume(
         self, tag: str | None = None, *, timeout: float = 0, progress: Progress | None = None
     ) -> None:
@@ -168,6 +175,7 @@ class TorchMemorySaver:
         """
         _memory.resume(_memory.select(tag), timeout=timeout, progress=progress)
 
+    @never_compiled
     def resume_async(self, tag: str | None = None, *, timeout: float = 0) -> "Future[None]":
         """Resume in the background.
 
@@ -176,10 +184,11 @@ class TorchMemorySaver:
 
         Returns:
             A future. Use the memory once its `result()` has returned. That call raises the errors
-            of `resume`.
+            of `resume`. While it waits for room, `cancel()` leaves the tag paused.
         """
         return _memory.resume_async(_memory.select(tag), timeout=timeout)
 
+    @never_compiled
     def prepare(self, tag: str | None = None, *, backup: _Backup | None = None) -> "Future[None]":
         """Take the backup's memory in the background, so that the first pause is quick.
 
@@ -192,10 +201,20 @@ class TorchMemorySaver:
         """
         return _memory.prepare(dict.fromkeys(_memory.select(tag), arguments.backup(backup)))
 
-    def stats(self) -> Stats:
-        """Return each tag's figures, and the GPU memory that no tag holds. It prints as a table."""
-        return _memory.stats()
+    @never_compiled
+    def stats(self, *, largest: int = 0) -> Stats:
+        """Find out who holds this process's GPU memory.
 
+        Args:
+            largest: Also name this many of the largest tensors outside any tag. That looks at
+                every Python object, so it is slow.
+
+        Returns:
+            Each tag's figures, and the memory that no tag holds. It prints as a table.
+        """
+        return _memory.stats(arguments.count("largest", largest))
+
+    @never_compiled
     def get_cpu_backup(self, tensor: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """Read a paused tensor's values from its backup.
 

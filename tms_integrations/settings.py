@@ -3,11 +3,15 @@
 The variables are public and docs/settings.md describes them. The names in this module are not.
 """
 
+import difflib
+import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from tms_integrations._base.log import logger
 from tms_integrations._base.units import parse_seconds, parse_size, parse_switch
 
 __all__: list[str] = []
@@ -20,6 +24,12 @@ def _parse_store(text: str) -> Literal["host", "disk"]:
     if word not in ("host", "cpu", "disk"):
         raise ValueError("expected host or disk")
     return "disk" if word == "disk" else "host"
+
+
+def _parse_host_limit(text: str) -> int | None:
+    if text.strip().lower() in ("none", "unlimited", "inf", "off"):
+        return None
+    return parse_size(text)
 
 
 def _parse_folder(text: str) -> Path:
@@ -65,7 +75,7 @@ SKIP_UNCHANGED = _switch("TMS_SKIP_UNCHANGED", True, "copy only chunks that have
 PACK = _switch("TMS_PACK", True, "pack bf16 chunks, and store no zero chunks")
 PIN = _switch("TMS_PIN", True, "pin host backups")
 HOST_LIMIT: Option[int | None] = Option(
-    "TMS_HOST_LIMIT", parse_size, None, "host memory for backups; the rest spills to disk"
+    "TMS_HOST_LIMIT", _parse_host_limit, None, "host memory for backups; the rest spills to disk"
 )
 DISK_DIR: Option[Path | None] = Option(
     "TMS_DISK_BACKUP_DIR", _parse_folder, None, "the folder for disk backups"
@@ -89,6 +99,8 @@ OFFLOAD = _switch("TMS_OFFLOAD", False, "let verl's FSDP2 engine offload through
 INIT_ENABLE = _switch("TMS_INIT_ENABLE", False, "with the hook: tag every cudaMalloc 'default'")
 INIT_CPU_BACKUP = _switch("TMS_INIT_ENABLE_CPU_BACKUP", False, "keep that memory on the host")
 INIT_DISK_BACKUP = _switch("TMS_INIT_ENABLE_DISK_BACKUP", False, "keep that memory on disk")
+# The overlay reads the first, and ignores the second.
+_UPSTREAM_VARIABLES = ("TMS_INIT_CPU_BACKUP_BACKEND", "TMS_DISK_BACKUP_CHUNK_MB")
 
 
 def backup_folder() -> Path:
@@ -98,3 +110,29 @@ def backup_folder() -> Path:
         return chosen
     usable = (path for path in (os.getenv("TMPDIR", ""), "/var/tmp") if os.access(path, os.W_OK))
     return Path(os.path.abspath(next(usable, "/tmp")))
+
+
+def likely_mistakes() -> list[str]:
+    """Settings that are valid, but hardly what was meant: a missing unit, a misspelt name."""
+    found = []
+    limit = os.environ.get(HOST_LIMIT.variable, "").strip()
+    if re.fullmatch(r"[\d.]{1,6}", limit) and limit.strip("0."):
+        found.append(
+            f"{HOST_LIMIT.variable}={limit} has no unit, so it means {limit} bytes, and all "
+            f"backups go to disk. Did you mean {limit}GiB?"
+        )
+    known = [*(option.variable for option in OPTIONS), *_UPSTREAM_VARIABLES]
+    for name in sorted(os.environ.keys() - known):
+        # Other programs use this prefix too, so only a name close to one of ours is reported.
+        if name.upper().startswith("TMS_"):
+            for nearest in difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8):
+                found.append(
+                    f"{name!r} is not a setting, and has no effect. Did you mean {nearest}?"
+                )
+    return found
+
+
+@functools.cache
+def warn_of_likely_mistakes() -> None:
+    for mistake in likely_mistakes():
+        logger.warning("%s", mistake)

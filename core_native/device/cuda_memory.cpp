@@ -1,8 +1,10 @@
 // The CUDA backend's memory, on the driver's virtual memory API and the device's primary context.
+#include <algorithm>
 #include <vector>
 
 #include "device/device.h"
 #include "device/driver.h"
+#include "support/host_limits.h"
 
 namespace tmsi {
 namespace {
@@ -72,6 +74,17 @@ class CudaMemory final : public Memory {
   Handle create(size_t size) override {
     CUmemGenericAllocationHandle handle = 0;
     TMSI_ON_DEVICE(MemCreate, &handle, size, &properties_, 0);
+    return handle;
+  }
+  Handle create_in_host(size_t size) override {
+    require_host_memory(size);
+    const int node = device_attribute(properties_.location.id, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    properties.location.id = std::max(node, 0);  // it is -1 on a machine without NUMA
+    CUmemGenericAllocationHandle handle = 0;
+    TMSI_ON_DEVICE(MemCreate, &handle, size, &properties, 0);
     return handle;
   }
   void map(Address address, size_t size, Handle handle) override {

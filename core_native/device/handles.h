@@ -19,8 +19,10 @@ struct Reservation : NonCopyable {
 
 // It has to outlive its mappings.
 struct PhysicalMemory : NonCopyable {
-  PhysicalMemory(Device& owner, size_t bytes)
-      : device(owner), size(bytes), handle(owner.memory->create(bytes)) {}
+  PhysicalMemory(Device& owner, size_t bytes, bool in_host = false)
+      : device(owner),
+        size(bytes),
+        handle(in_host ? owner.memory->create_in_host(bytes) : owner.memory->create(bytes)) {}
   ~PhysicalMemory() {
     retry_or_warn([&] { device.memory->release(handle, size); });
   }

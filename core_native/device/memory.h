@@ -14,6 +14,8 @@ struct Memory {
   virtual Address reserve(size_t size) = 0;
   virtual void unreserve(Address address, size_t size) = 0;
   virtual Handle create(size_t size) = 0;
+  // Host memory that the device can map in place of its own, and reaches only over the link.
+  virtual Handle create_in_host(size_t size) { return create(size); }
   virtual void release(Handle handle, size_t size) = 0;
   virtual void map(Address address, size_t size, Handle handle) = 0;
   virtual void unmap(Address address, size_t size) = 0;

@@ -111,6 +111,12 @@ TMSI_API tmsi_status tmsi_keep_graphs(int32_t tag);
 /* Memory. tmsi_free waits for the device, as cudaFree does. */
 TMSI_API tmsi_status tmsi_alloc(int32_t zone, int32_t device, size_t size, void** address);
 TMSI_API tmsi_status tmsi_free(void* address);
+/* Frees parts of a segment that its caller will never use again. What is left of it is listed as
+ * several segments, and tmsi_free of its first address frees them all. */
+TMSI_API tmsi_status tmsi_shrink(uint64_t segment, const tmsi_range* unused, size_t count);
+/* Moves contents to smaller physical memory at the same addresses, until the device has
+ * `wanted_free` bytes free. No other thread may use the device meanwhile. */
+TMSI_API tmsi_status tmsi_compact(int32_t device, uint64_t wanted_free);
 TMSI_API void tmsi_set_margin(uint64_t bytes); /* of each GPU, which tmsi_alloc leaves free */
 TMSI_API tmsi_status tmsi_segments(tmsi_segment* segments, size_t capacity, size_t* count);
 TMSI_API tmsi_status tmsi_segment_at(uint64_t address, tmsi_segment* segment);
@@ -142,6 +148,8 @@ TMSI_API tmsi_status tmsi_warm(int32_t device);
 TMSI_API void* tmsi_torch_alloc_callback(int32_t zone);
 TMSI_API void* tmsi_torch_free_callback(int32_t zone);
 TMSI_API tmsi_status tmsi_hook_cpu_allocator(void);
+/* Makes the libraries that are loaded call `replacement` in place of a function. */
+TMSI_API tmsi_status tmsi_redirect(const char* symbol, void* replacement);
 TMSI_API int32_t tmsi_route_cpu(int32_t zone); /* this thread; -1 for none; returns the old zone */
 
 /* Archives: unnamed files that are written once and read by this process or its forks. They use no

@@ -28,6 +28,17 @@ class FreeList {
     return std::nullopt;
   }
 
+  // Takes exactly this range, if all of it is free.
+  bool take_at(Address start, size_t size) {
+    const auto hole = holes_.lower_bound(start + size);
+    if (hole == holes_.end() || hole->second > start) return false;
+    if (hole->second < start) holes_.emplace_hint(hole, start, hole->second);
+    hole->second = start + size;
+    if (hole->first == hole->second) holes_.erase(hole);
+    bytes_ -= size;
+    return true;
+  }
+
   void give(Address start, size_t size) {
     if (size == 0) return;
     auto hole = holes_.upper_bound(start);

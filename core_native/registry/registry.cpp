@@ -92,10 +92,14 @@ Located::Located(Address address) : tag(find(address).tag) {
     if (const Entry entry = find(address); entry.tag == tag) span = entry.span;
   }
   if (span) {
-    auto after = span->segments().upper_bound(address);
-    if (after != span->segments().begin()) std::tie(segment, size) = *--after;
+    auto after = span->pieces().upper_bound(address);
+    if (after != span->pieces().begin()) {
+      --after;
+      std::tie(piece, size, segment) =
+          std::tie(after->first, after->second.size, after->second.segment);
+    }
   }
-  if (address >= segment + size) throw Error(TMSI_NOT_OURS, kNotOurs);
+  if (address >= piece + size) throw Error(TMSI_NOT_OURS, kNotOurs);
 }
 
 }  // namespace tmsi::registry

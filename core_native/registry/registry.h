@@ -33,7 +33,8 @@ struct Located {
   std::unique_lock<std::mutex> lock;
   Span* span = nullptr;
   Address segment = 0;
-  size_t size = 0;
+  Address piece = 0;  // of the segment, around the address
+  size_t size = 0;    // of that piece
 };
 
 }  // namespace tmsi::registry

@@ -28,27 +28,23 @@ size_t Span::used_bytes() const {
   return size() - static_cast<size_t>(std::count(users_.begin(), users_.end(), 0)) * kChunk;
 }
 
-void Span::count_users(Address segment, size_t size, int change) noexcept {
-  const size_t offset = segment - address();
-  for (size_t i = offset / kChunk; i * kChunk < offset + size; ++i) users_[i] += change;
+void Span::count_users(Address start, size_t size, int change) noexcept {
+  const size_t offset = start - address();
+  for (size_t i = offset / kChunk; size && i * kChunk < offset + size; ++i) users_[i] += change;
 }
 
 std::optional<Address> Span::place(size_t size) {
-  for (auto& entry : slabs_) {
-    FreeList& holes = entry.second.holes;
-    const std::optional<Address> segment = holes.take(size);
-    if (!segment) continue;
-    try {
-      segments_.emplace(*segment, size);
-    } catch (...) {
-      holes.give(*segment, size);
-      throw;
-    }
-    segment_bytes_ += size;
-    count_users(*segment, size, +1);
-    return segment;
+  const std::optional<Address> segment = holes_.take(size);
+  if (!segment) return std::nullopt;
+  try {
+    pieces_.emplace(*segment, Piece{size, *segment, size});
+  } catch (...) {
+    holes_.give(*segment, size);
+    throw;
   }
-  return std::nullopt;
+  segment_bytes_ += size;
+  count_users(*segment, size, +1);
+  return segment;
 }
 
 std::optional<Address> Span::place_in_new_slab(size_t size, size_t slab_size) {
@@ -56,10 +52,13 @@ std::optional<Address> Span::place_in_new_slab(size_t size, size_t slab_size) {
   for (auto next = slabs_.begin();; ++next) {
     const Address end = next == slabs_.end() ? address() + range_.size : next->first;
     if (end - gap >= size) {
-      add_slab(gap, std::min(slab_size, end - gap));
+      slab_size = std::min(slab_size, end - gap);
+      add_slab(gap, slab_size);
       try {
+        holes_.give(gap, slab_size);
         return place(size);
       } catch (...) {
+        holes_.take_at(gap, slab_size);
         slabs_.erase(gap);
         throw;
       }
@@ -69,31 +68,125 @@ std::optional<Address> Span::place_in_new_slab(size_t size, size_t slab_size) {
   }
 }
 
-void Span::add_slab(Address start, size_t size) {
-  FreeList holes;
-  Address free = start;
-  for (auto segment = segments_.lower_bound(start);
-       segment != segments_.end() && segment->first < start + size; ++segment) {
-    holes.give(free, segment->first - free);
-    free = segment->first + segment->second;
-  }
-  holes.give(free, start + size - free);
-  slabs_.try_emplace(start, device(), start, size).first->second.holes = std::move(holes);
+void Span::add_slab(Address start, size_t size, bool in_host) {
+  slabs_.try_emplace(start, device(), start, size, in_host);
 }
 
-void Span::remove(Address segment) {
-  const size_t size = segments_.at(segment);
-  if (!paused) {
-    const auto slab = std::prev(slabs_.upper_bound(segment));
-    slab->second.holes.give(segment, size);
-    if (slab->second.holes.bytes() == slab->second.memory.size) slabs_.erase(slab);
+void Span::add_slabs_for_used_chunks(Address start, Address end, bool in_host) {
+  for (; start < end; start += kChunk) {
+    Address run_end = start;
+    while (run_end < end && in_use(run_end)) run_end += kChunk;
+    if (run_end > start) add_slab(start, run_end - start, in_host);
+    start = run_end;
   }
-  segments_.erase(segment);
-  segment_bytes_ -= size;
-  count_users(segment, size, -1);
-  if (!backup || segments_.empty()) return;  // the caller destroys an empty span
+}
+
+void Span::find_holes() {
+  FreeList holes;
+  for (const auto& [start, slab] : slabs_) holes.give(start, slab.memory.size);
+  for (const auto& [start, piece] : pieces_) holes.take_at(start, piece.size);
+  holes_ = std::move(holes);
+}
+
+bool Span::holds(Address segment, Address start, Address end) const {
+  auto piece = std::prev(pieces_.upper_bound(start));  // the segment's first piece is never cut off
+  for (; piece != pieces_.end() && piece->first < end; ++piece) {
+    if (piece->second.segment == segment && piece->first + piece->second.size > start) return true;
+  }
+  return false;
+}
+
+void Span::give_up(Address segment, Address start, Address end) {
+  auto next = std::prev(pieces_.upper_bound(start));
+  while (next != pieces_.end() && next->first < end) {
+    const auto piece = next++;
+    const Address from = std::max(start, piece->first);
+    const Address to = std::min(end, piece->first + piece->second.size);
+    if (piece->second.segment != segment || from >= to) continue;
+    cut(piece, from, to);
+    if (!paused) make_available(from, to);
+  }
+  if (backup && !pieces_.empty()) drop_unused_backups();  // the caller destroys an empty span
+}
+
+void Span::cut(std::map<Address, Piece>::iterator piece, Address start, Address end) {
+  Piece& kept = piece->second;
+  if (const size_t rest = piece->first + kept.size - end) {
+    pieces_.emplace(end, Piece{rest, kept.segment, kept.segment_size});
+    count_users(end, rest, +1);
+  }
+  count_users(piece->first, kept.size, -1);
+  kept.size = start - piece->first;
+  count_users(piece->first, kept.size, +1);
+  if (kept.size == 0) pieces_.erase(piece);
+  segment_bytes_ -= end - start;
+}
+
+void Span::make_available(Address start, Address end) {
+  holes_.give(start, end - start);
+  auto slab = std::prev(slabs_.upper_bound(start));
+  while (slab != slabs_.end() && slab->first < end) {
+    const bool empty = holes_.take_at(slab->first, slab->second.memory.size);
+    slab = empty ? slabs_.erase(slab) : std::next(slab);
+  }
+}
+
+void Span::drop_unused_backups() noexcept {
+  if (backup->has_views()) {
+    backup->only_for_views = true;
+    return;
+  }
   for (Extent& extent : backup->extents) {
     if (used_chunks(extent).none()) extent.clear();
+  }
+}
+
+void Span::compact(const Copy& copy) {
+  for (auto slab = slabs_.begin(); slab != slabs_.end();) {
+    const Address start = slab->first;
+    const Address end = start + slab->second.memory.size;
+    size_t used = 0;
+    for (Address chunk = start; chunk < end; chunk += kChunk) used += in_use(chunk) ? kChunk : 0;
+    if (used < end - start) {
+      // Without room for both the old slab and the new ones, the contents go by way of the host.
+      const bool in_host = used > device().memory->free_bytes();
+      replace_slab(start, in_host, copy);
+      if (in_host) bring_back(start, end, copy);
+    }
+    slab = slabs_.lower_bound(end);
+  }
+}
+
+// If another process takes the memory that has just come free, the tensors still work.
+void Span::bring_back(Address start, Address end, const Copy& copy) noexcept {
+  for (auto slab = slabs_.lower_bound(start); slab != slabs_.end() && slab->first < end;) {
+    const Address address = slab->first;
+    if (!retry_or_warn([&] { replace_slab(address, false, copy); })) {
+      warn("some tensors stay in host memory, and are slow, until their tag is paused and resumed");
+    }
+    slab = slabs_.upper_bound(address);
+  }
+}
+
+// The old memory moves to spare addresses, from which the new slabs are filled.
+void Span::replace_slab(Address start, bool in_host, const Copy& copy) {
+  const size_t size = slabs_.at(start).memory.size;
+  const Reservation spare(device(), size);
+  auto old = slabs_.extract(start);
+  const auto after = slabs_.lower_bound(start);
+  try {
+    old.mapped().mapping.unmap();
+    const Mapping source(old.mapped().memory, spare.address);
+    add_slabs_for_used_chunks(start, start + size, in_host);
+    for (auto slab = slabs_.lower_bound(start); slab != after; ++slab) {
+      copy(slab->first, spare.address + (slab->first - start), slab->second.memory.size);
+    }
+    find_holes();
+  } catch (...) {
+    slabs_.erase(slabs_.lower_bound(start), after);
+    retry_or_warn([&] { old.mapped().mapping.map(); });
+    slabs_.insert(std::move(old));
+    throw;
   }
 }
 
@@ -105,13 +198,14 @@ void Span::remap() noexcept {
   for (auto& entry : slabs_) retry_or_warn([&] { entry.second.mapping.map(); });
 }
 
+void Span::release() noexcept {
+  slabs_.clear();
+  holes_ = {};
+}
+
 void Span::map_new_memory() {
-  for (Address start = address(); start < address() + size(); start += kChunk) {
-    Address end = start;
-    while (in_use(end)) end += kChunk;
-    if (end > start) add_slab(start, end - start);
-    start = end;
-  }
+  add_slabs_for_used_chunks(address(), address() + size());
+  find_holes();
 }
 
 }  // namespace tmsi

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "registry/registry.h"
 
@@ -24,12 +25,26 @@ void require_margin(Device& device, size_t size, size_t margin) {
                                       describe_bytes(margin) + " on " + device.name());
 }
 
+bool accepts(const Span& span, const Device& device, tmsi_backup_kind kind) {
+  return !span.paused && span.kind == kind && &span.device() == &device;
+}
+
+// Work that is still queued may use memory that its caller has already given back.
+void wait_for_device(const Span& span) {
+  if (span.paused || retry_or_warn([&] { span.device().memory->synchronize(); })) return;
+  throw Error(TMSI_DRIVER, "memory was not freed, because " + span.device().name() + " has failed");
+}
+
 }  // namespace
 
 Address Tag::allocate(Device& device, tmsi_backup_kind kind, size_t size, size_t margin) {
   if (size > kLargestSegment)
     throw Error(TMSI_OUT_OF_MEMORY, describe_bytes(size) + " is more than any device has");
   size = round_up(size, kAlignment);
+  for (Span& span : spans) {
+    if (!span.shrunk || !accepts(span, device, kind)) continue;
+    if (const auto segment = span.place(size)) return *segment;
+  }
   if (size <= kLargestSmall) return allocate_small(device, kind, size, margin);
   require_margin(device, size, margin);
   return allocate_in_new_span(device, kind, size, round_up(size, kChunk));
@@ -39,7 +54,7 @@ Address Tag::allocate_small(Device& device, tmsi_backup_kind kind, size_t size, 
   std::vector<Span*> candidates;
   size_t small_bytes = 0;
   for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
-    if (!span->shared || span->paused || span->kind != kind || &span->device() != &device) continue;
+    if (!span->shared || !accepts(*span, device, kind)) continue;
     if (const auto segment = span->place(size)) return *segment;
     small_bytes += span->segment_bytes();
     if (span->size() - span->segment_bytes() >= size) candidates.push_back(&*span);
@@ -73,14 +88,23 @@ Address Tag::allocate_in_new_span(Device& device, tmsi_backup_kind kind, size_t 
 }
 
 void Tag::free(Span& span, Address segment) {
-  if (!span.paused && !retry_or_warn([&] { span.device().memory->synchronize(); })) {
-    throw Error(TMSI_DRIVER,
-                "memory was not freed, because " + span.device().name() + " has failed");
-  }
-  span.remove(segment);
-  if (!span.segments().empty()) return;
+  wait_for_device(span);
+  span.give_up(segment, segment, segment + span.pieces().at(segment).segment_size);
+  if (!span.pieces().empty()) return;
   registry::remove_span(span);
   spans.remove_if([&](const Span& other) { return &other == &span; });
+}
+
+void Tag::shrink(Span& span, Address segment, const std::vector<tmsi_range>& unused) {
+  bool waited = false;
+  for (const tmsi_range& range : unused) {
+    const Address start = round_up(std::max(range.address, segment + kAlignment), kAlignment);
+    const Address end = (range.address + range.size) / kAlignment * kAlignment;
+    if (start >= end || !span.holds(segment, start, end)) continue;
+    if (!std::exchange(waited, true)) wait_for_device(span);
+    span.shrunk = true;
+    span.give_up(segment, start, end);
+  }
 }
 
 void Tag::publish_stats() noexcept {

@@ -86,8 +86,24 @@ std::shared_ptr<char> Backup::view(Address address, size_t size) {
   for (const ChunkRef ref : chunks_of(address, size)) {
     if (!flat || ref.chunk().where != Where::kHost) return nullptr;
   }
+  const size_t offset = address - address_;
+  if (offset / kExtent != (offset + size - 1) / kExtent) pin_run_as_one(offset / kExtent);
+  std::shared_ptr<void> owner = views_.lock();
+  if (!owner) views_ = owner = std::make_shared<std::shared_ptr<HostPages>>(pages_);
   viewed = true;
-  return {pages_, pages_->data() + (address - address_)};
+  return {owner, pages_->data() + offset};
+}
+
+// The run is the whole gapless stretch of slots around an extent, so that it is pinned only once.
+void Backup::pin_run_as_one(size_t extent) {
+  const auto bytes = [&](size_t i) { return extents[i].host ? extents[i].host->bytes() : 0; };
+  while (extent > 0 && bytes(extent - 1) == kExtent) --extent;
+  std::vector<HostSlot*> run;
+  for (; extent < extents.size() && bytes(extent) > 0; ++extent) {
+    run.push_back(&*extents[extent].host);
+    if (bytes(extent) < kExtent) break;
+  }
+  HostSlot::pin_as_one(run);
 }
 
 }  // namespace tmsi

@@ -60,6 +60,9 @@ class Backup {
   std::vector<Extent> extents;
   bool flat = false;
   bool viewed = false;  // a view can be written to, so the hashes may be out of date
+  // Memory was freed under a view. The view keeps its values, so the next pause starts afresh.
+  bool only_for_views = false;
+  bool has_views() const { return !views_.expired(); }
 
   HostSlot& host_slot(Extent& extent);
   size_t host_bytes() const;
@@ -72,11 +75,13 @@ class Backup {
 
  private:
   std::vector<ChunkRef> chunks_of(Address address, size_t size);
+  void pin_run_as_one(size_t extent);
 
   Device& device_;
   const Address address_;
   const size_t size_;
   std::shared_ptr<HostPages> pages_;
+  std::weak_ptr<void> views_;  // what all views share
 };
 
 }  // namespace tmsi

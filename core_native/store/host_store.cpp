@@ -28,8 +28,8 @@ void HostSlot::resize(size_t wanted, uint64_t limit) {
     granted = std::min(wanted, left / kChunk * kChunk);
   } while (!all_claimed.compare_exchange_weak(all, all - claimed_ + granted));
   claimed_ = granted;
+  if (claimed_ != committed_) unpin();
   if (claimed_ >= committed_) return;
-  unpin();
   forget(data() + claimed_, committed_ - claimed_);
   committed_ = claimed_;
 }
@@ -38,23 +38,42 @@ void HostSlot::commit() {
   if (claimed_ == committed_) return;
   // Asked again for each slot, because an engine's ranks all take their memory at the same moment.
   require_host_memory(uncommitted_bytes());
-  unpin();
   touch(data() + committed_, uncommitted_bytes());
   committed_ = claimed_;
 }
 
 void HostSlot::set_pinned(bool wanted) {
   if (!wanted) return unpin();
-  if (pinned_ || committed_ == 0) return;
-  pinned_ = device_.memory->pin(data(), committed_);
-  if (!pinned_)
-    warn("the driver refused to pin a backup of " + device_.name() +
-         ", so it is copied more slowly");
+  if (!pinned() && committed_ > 0) pin(committed_);
+}
+
+void HostSlot::pin(size_t size) {
+  pin_ = std::make_shared<char*>();
+  if (device_.memory->pin(data(), size)) *pin_ = data();
+  if (pinned()) return;
+  warn("the driver refused to pin a backup of " + device_.name() + ", so it is copied more slowly");
+}
+
+void HostSlot::pin_as_one(const std::vector<HostSlot*>& slots) {
+  HostSlot& first = *slots.front();
+  const auto as_first = [&](const HostSlot* slot) {
+    return first.pinned() ? slot->pin_ == first.pin_ : !slot->pinned();
+  };
+  if (std::all_of(slots.begin(), slots.end(), as_first)) return;
+  first.device_.memory->synchronize();  // an upload from an earlier view may still be running
+  size_t size = 0;
+  for (HostSlot* slot : slots) {
+    slot->unpin();
+    size += slot->committed_;
+  }
+  first.pin(size);
+  for (HostSlot* slot : slots) slot->pin_ = first.pin_;
 }
 
 void HostSlot::unpin() noexcept {
-  if (pinned_) retry_or_warn([&] { device_.memory->unpin(data()); });
-  pinned_ = false;
+  if (!pinned()) return;
+  retry_or_warn([&] { device_.memory->unpin(*pin_); });
+  *pin_ = nullptr;
 }
 
 }  // namespace tmsi

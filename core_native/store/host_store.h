@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "device/device.h"
 
@@ -16,15 +17,19 @@ class HostSlot : NonCopyable {
   char* data() const { return pages_->data() + offset_; }
   size_t bytes() const { return claimed_; }
   size_t uncommitted_bytes() const { return claimed_ - committed_; }
-  bool pinned() const { return pinned_; }
+  bool pinned() const { return pin_ && *pin_; }
 
   // Claims `wanted` bytes, whole chunks, or as many as keep the process within `limit`. A shrink
   // happens at once; growth waits for commit(), which is slow and runs on worker threads.
   void resize(size_t wanted, uint64_t limit);
   void commit();
   void set_pinned(bool wanted);
+  // CUDA refuses a copy that crosses from one pinned range into another. This pins slots that
+  // follow each other without a gap as one range, if any of them is pinned.
+  static void pin_as_one(const std::vector<HostSlot*>& slots);
 
  private:
+  void pin(size_t size);
   void unpin() noexcept;
 
   Device& device_;
@@ -32,7 +37,8 @@ class HostSlot : NonCopyable {
   const size_t offset_;
   size_t claimed_ = 0;
   size_t committed_ = 0;
-  bool pinned_ = false;
+  // The start of the pinned range, or null once it is unpinned. Slots in one range share this.
+  std::shared_ptr<char*> pin_;
 };
 
 }  // namespace tmsi

@@ -28,6 +28,7 @@ std::vector<Plan> start_plans(const std::vector<SaveItem>& items, const Discards
   std::vector<Plan> plans;
   for (const SaveItem& item : items) {
     Span& span = *item.span;
+    if (span.backup && span.backup->only_for_views) span.backup.reset();
     if (!span.backup)
       span.backup = std::make_unique<Backup>(span.device(), span.address(), span.size());
     for (Extent& extent : span.backup->extents) {

@@ -48,7 +48,8 @@ def test_it_replaces_two_functions_whatever_their_version(hook):
     symbols = launch.run(["nm", "-D", "--defined-only", hook]).stdout
     names = {line.split()[-1] for line in symbols.splitlines()}
     # An unversioned name answers callers of libcudart.so.12 and .13 alike.
-    assert {name for name in names if not name.startswith(("tmsi_", "_"))} == {
+    ours_or_upstreams = ("tmsi_", "_", "tms_", "set_memory_margin_bytes")
+    assert {name for name in names if not name.startswith(ours_or_upstreams)} == {
         "cudaMalloc",
         "cudaFree",
     }

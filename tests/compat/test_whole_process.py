@@ -347,3 +347,92 @@ def test_the_mmap_backend_pins_nothing_and_other_tags_still_do(run):
         """,
         {"TMS_INIT_CPU_BACKUP_BACKEND": " MMAP ", **launch.overlay_variables(preload=True)},
     )
+
+
+def test_a_paused_process_can_go_on_making_tensors_and_multiplying(run):
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.support import is_mapped, real_gpu
+
+        norm, x, doomed = data[:1000].cuda(), torch.ones(64, 64).cuda(), data.cuda()
+        x @ x  # before the saver's first call, so its workspace is in the tag
+        made = []
+        for turn in range(2):
+            saver.pause()
+            assert not any(map(is_mapped, [norm, *made]))
+            doomed = None  # its block is in torch's cache now, and unmapped
+            with ThreadPoolExecutor(1) as thread:
+                made += [data[:200].cuda(), data.cuda(), thread.submit(data[:200].cuda).result()]
+            assert all(map(is_mapped, made[-3:]))
+            with saver.disable():
+                y = torch.ones(64, 64).cuda()
+                product = (y @ y).cpu()
+            assert saver.stats().untagged_bytes > 8 * MIB, "the workspace is not outside the tag"
+            assert not real_gpu() or product.sum() == 64**3
+            saver.resume()
+            assert all(same(one, data[: len(one)]) for one in [norm, *made])
+        """)
+
+
+def test_a_pause_does_not_read_torchs_memory_history(run):
+    run("""
+        tensor, asked = data.cuda(), []
+        torch.cuda.memory._record_memory_history(stacks="python")
+        snapshot = torch._C._cuda_memorySnapshot
+        torch._C._cuda_memorySnapshot = lambda *what: asked.append(snapshot(*what)) or asked[-1]
+        torch.empty(256, device="cuda")
+        saver.pause()
+        assert asked and not any(any(one["device_traces"]) for one in asked)
+        assert any(torch.cuda.memory._snapshot()["device_traces"])
+        """)
+
+
+def test_upstreams_c_functions_work(run, tmp_path):
+    run(f"""
+        import ctypes
+        from tests.support import backup_files
+
+        c = ctypes.CDLL(None)
+        c.tms_get_current_tag.restype = c.tms_get_cpu_backup_backend.restype = ctypes.c_char_p
+        c.tms_get_cpu_backup_pointer.restype = ctypes.c_void_p
+        backups = "enable_cpu_backup", "enable_disk_backup", "retain_cpu_backup"
+        for name in "interesting_region", *backups:
+            getattr(c, "tms_get_" + name).restype = ctypes.c_bool
+            for value in False, True:
+                getattr(c, "tms_set_" + name)(value)
+                assert getattr(c, "tms_get_" + name)() is value
+        c.tms_set_current_tag(b"disk")
+        c.tms_set_disk_backup_dir({bytes(tmp_path / "new")!r})
+        on_disk = RawBuffer(64 * MIB).write(data)
+        c.tms_set_current_tag(b"host"), c.tms_set_enable_cpu_backup(True)
+        c.tms_set_cpu_backup_backend(b"mmap")
+        assert (c.tms_get_current_tag(), c.tms_get_cpu_backup_backend()) == (b"host", b"mmap")
+        on_host = RawBuffer(64 * MIB).write(data)
+        with frees(128):
+            assert c.tms_pause(b"disk") == c.tms_pause(None) == 0
+        assert backup_files({str(tmp_path / "new")!r}) and saver.stats()["host"].host_bytes
+        for buffer in on_disk, on_host:
+            backup = c.tms_get_cpu_backup_pointer(buffer.pointer, ctypes.c_uint64(100))
+            assert ctypes.string_at(backup, 100) == bytes(data[:100].tolist())
+        assert c.tms_resume(b"") == 0 and torch.equal(on_disk.read(), on_host.read())
+        assert c.tms_pause(b"x" * 300) == -1
+        c.set_memory_margin_bytes(ctypes.c_uint64(2**33))
+        assert saver.memory_margin_bytes == 2**33
+        """)
+
+
+@pytest.mark.parametrize("beside_ours", [False, True])
+def test_the_hook_of_upstream_0_0_6_is_refused(run, tmp_path, beside_ours):
+    from tests.fake_cuda import build
+
+    (tmp_path / "hook.c").write_text("void tms_pause(void) {}")
+    hook = tmp_path / "torch_memory_saver_cpp.abi3.so"
+    build.run(build.CC, "-shared", "-fPIC", tmp_path / "hook.c", "-o", hook)
+    ours = launch.hook_variables()["LD_PRELOAD"] * beside_ours
+    run(
+        """
+        with pytest.raises(MemorySaverError, match="own hook"), saver.region():
+            pass
+        """,
+        {"LD_PRELOAD": f"{ours} {hook}"},
+    )

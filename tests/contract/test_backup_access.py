@@ -93,3 +93,37 @@ def test_a_view_outlives_its_backup_and_its_tensor(saver, tag, monkeypatch):
     saver.pause(tag)
     settle()
     assert holds(part, data[MiB:])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_view_of_any_part_can_be_uploaded(saver, tag, monkeypatch, non_blocking):
+    monkeypatch.setenv("TMS_PACK", "0")
+    data = noise(150 * MiB)  # pinned in three parts
+    tensor, views = place(saver, tag, "cuda", data), []
+    for _ in range(2):
+        saver.pause(tag)
+        for part in slice(0, MiB), slice(60 * MiB, 70 * MiB), slice(None):
+            views.append((saver.get_cpu_backup(tensor[part], zero_copy=True), data[part]))
+        for view, expected in views:
+            assert view.is_pinned() and holds(view.to("cuda", non_blocking=non_blocking), expected)
+        saver.resume(tag)
+        assert holds(tensor, data)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mebibytes", [22, 100])
+def test_a_view_keeps_its_values_when_its_tensor_is_freed(saver, tag, monkeypatch, mebibytes):
+    monkeypatch.setenv("TMS_PACK", "0")
+    data = noise(mebibytes * MiB)
+    tensors = [place(saver, tag, "cuda", data) for _ in range(5)]
+    saver.pause(tag)
+    views = [saver.get_cpu_backup(tensor, zero_copy=True) for tensor in tensors[1:]]
+    del tensors[1:]
+    settle()
+    assert all(holds(view, data) for view in views)
+    saver.resume(tag)
+    tensors.append(place(saver, tag, "cuda", zeros(mebibytes * MiB)))
+    saver.pause(tag)
+    saver.resume(tag)
+    assert all(holds(one, data) for one in [*views, tensors[0]])

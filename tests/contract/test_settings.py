@@ -92,3 +92,29 @@ def test_a_bad_variable_stops_a_pause_before_it_starts(saver, tag, device, varia
         patch.setenv(variable, "banana")
         saver.pause(tag)
     assert holds(tensor, data)
+
+
+@pytest.mark.parametrize("text", ["none", " None ", "unlimited", "off"])
+def test_the_host_limit_can_be_turned_off_by_name(monkeypatch, text):
+    assert read(monkeypatch, settings.HOST_LIMIT, text) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "hint"),
+    [
+        ("TMS_HOST_LIMIT", "64", "Did you mean 64GiB?"),
+        ("TMS_HOST_LIMIT", "1.5", "Did you mean 1.5GiB?"),
+        ("TMS_HOST_LIMT", "1G", "Did you mean TMS_HOST_LIMIT?"),
+        ("tms_pack", "0", "Did you mean TMS_PACK?"),
+        ("TMS_HOST_LIMIT", "0", None),
+        ("TMS_HOST_LIMIT", "68719476736", None),
+        ("TMS_DISK_BACKUP_CHUNK_MB", "64", None),
+        ("TMS_TILE_SERVER", "x", None),
+    ],
+)
+def test_a_likely_mistake_gets_one_warning(saver, tag, monkeypatch, warned, name, value, hint):
+    monkeypatch.setenv(name, value)
+    settings.warn_of_likely_mistakes.cache_clear()
+    for _ in range(2):
+        place(saver, tag, "cpu", noise(100))
+    assert [name in text and hint in text for text in warned()] == [True] * bool(hint)

@@ -128,3 +128,35 @@ def test_reading_the_stats_starts_no_cuda(run_python):
         assert (len(stats), stats.untagged_bytes) == (0, 0) and str(stats)
         assert not torch.cuda.is_initialized()
     """)
+
+
+@pytest.mark.cuda
+def test_the_largest_tensors_outside_any_tag_are_named(saver, tag):
+    def empty(mebibytes):
+        return torch.empty(mebibytes * MiB // 4, device="cuda")
+
+    class Policy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ParameterList([empty(300)])
+
+    model = Policy()
+    weight = model.layers[0]
+    weight.grad = empty(301)[: len(weight)]
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[weight]["momentum"] = empty(302)
+    logits, batches = empty(303), [empty(304)]
+    with saver.region(tag):
+        tagged = empty(305)
+    saver.pause(tag)
+    assert "stats(largest=10)" in str(saver.stats()) and not saver.stats().largest_untagged
+    stats = saver.stats(largest=5)
+    assert [(one.name, one.nbytes // MiB) for one in stats.largest_untagged] == [
+        ("batches[0]", 304),
+        ("logits", 303),
+        ("SGD's momentum of Policy.layers.0", 302),
+        ("Policy.layers.0.grad", 301),
+        ("Policy.layers.0", 300),
+    ]
+    assert "303.00 MiB  logits" in str(stats) and tagged.nbytes > batches[0].nbytes > logits.nbytes
+    assert stats.as_dict()["largest_untagged"][1]["name"] == "logits"

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import resource
 from pathlib import Path
@@ -17,6 +18,7 @@ from tms_integrations import (
     PausedMemoryError,
     deferred,
 )
+from tms_integrations._deferred import storages
 
 MIB = 1 << 20
 
@@ -305,3 +307,66 @@ def test_bad_arguments_change_nothing(saver, tag):
         held.move(tag=3, device="cpu")
     held.move(tag=tag, device="cpu")
     assert tensor.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("call", ["pack", "move"])
+@pytest.mark.parametrize("after", [0, 1, 2])
+def test_a_call_that_is_interrupted_late_is_finished_by_the_next(tag, monkeypatch, call, after):
+    values = [noise(1000), noise(2000)]
+    held, first, second = hold(*values)
+    view = first[10:]
+    if call == "move":
+        held.pack()
+    set_class, calls = storages.set_deferred_class, itertools.count()
+
+    def interrupted(tensor):
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        set_class(tensor)
+
+    monkeypatch.setattr(storages, "set_deferred_class", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        held.pack() if call == "pack" else held.move(tag, device="cpu")
+    held.move(tag, device="cpu")
+    assert torch.equal(first, values[0]) and torch.equal(second, values[1])
+    assert view.data_ptr() == first.data_ptr() + 10 and type(view) is torch.Tensor
+
+
+READERS = {
+    "tensor": torch.tensor,
+    "asarray": lambda x: torch.asarray(x, copy=True),
+    "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
+    "new_tensor": lambda x: torch.ones(1).new_tensor(x),
+    "vmap": torch.vmap(torch.sin),
+    "to_dlpack": torch.utils.dlpack.to_dlpack,
+    "from_dlpack": torch.from_dlpack,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("reader", READERS)
+def test_no_call_reads_zeros_from_a_packed_tensor(tag, reader):
+    held, tensor = hold(torch.ones(4, 4))
+    held.pack()
+    with pytest.raises(RuntimeError, match=r"packed.*move\(\)"):
+        READERS[reader](tensor)
+    held.move(tag, device="cpu")
+    assert tensor.sum() == 16
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("location", ["cuda", "cuda:1", torch.device("cuda"), {"cpu": "cuda:0"}])
+def test_a_checkpoint_can_be_loaded_onto_the_gpu(tag, tmp_path, location, mmap):
+    values = torch.arange(8.0)
+    torch.save(
+        {"all": values, "part": values[2:], "p": nn.Parameter(values + 1)}, tmp_path / "x.pt"
+    )
+    with deferred() as held:
+        loaded = torch.load(tmp_path / "x.pt", map_location=location, mmap=mmap)
+        assert {one.device for one in loaded.values()} == {
+            torch.device("cuda", 1 if location == "cuda:1" else 0)
+        }
+    held.pack()
+    held.move(tag, device="cpu")
+    loaded["all"] += 1
+    assert torch.equal(loaded["part"], values[2:] + 1) and torch.equal(loaded["p"], values + 1)

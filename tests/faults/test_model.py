@@ -194,3 +194,17 @@ def test_the_saver_agrees_with_the_model(saver, new_tag, device, seed, monkeypat
             0,
             0,
         )
+
+
+@pytest.mark.cuda
+@pytest.mark.exclusive
+def test_on_a_small_gpu_whatever_fits_succeeds(run_python):
+    code = f"""
+        import runpy, sys
+
+        sys.argv[1:] = map(str, {SEEDS})
+        runpy.run_module("tests.faults.small_gpu", run_name="__main__")
+    """
+    result = run_python(code, {"TMS_PACK": "0", "TMS_SKIP_UNCHANGED": "0"})
+    assert int(result.stdout.split()[-1]) >= 10, "the GPU hardly ever filled up"
+    assert "tms" not in result.stderr and "host memory" not in result.stderr

@@ -29,6 +29,7 @@ def program(request):
     except build.UnavailableError as error:
         pytest.skip(str(error))
     sources = sorted([*build.CORE.rglob("*.cpp"), *HERE.glob("*.cpp")])
+    sources.remove(build.CORE / "shim/shim.cpp")  # a library of its own, which needs torch
     flags = ["-O1", "-g1", f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
 
     def make(folder):

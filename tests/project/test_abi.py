@@ -22,7 +22,7 @@ PRELUDE = """
 #include <cstdio>
 #include <string>
 #include <type_traits>
-#include "tmsi.h"
+#include "tmsi_shim.h"
 template <typename T> std::string shape() {
   if constexpr (std::is_void_v<T>) return "void";
   else if constexpr (std::is_pointer_v<T>) return "pointer";
@@ -47,8 +47,10 @@ def shape(kind):
 
 def expectations():
     """C++ statements, each with what it has to print."""
-    for name, kinds in abi.SIGNATURES.items():
+    for name, kinds in (abi.SIGNATURES | abi.SHIM_SIGNATURES).items():
         yield f"TEXT(signature(decltype(&tmsi_{name})()))", " ".join(map(shape, kinds))
+    listener = abi.Listener._restype_, *abi.Listener._argtypes_
+    yield "TEXT(signature(tmsi_shim_listener()))", " ".join(map(shape, listener))
     for name, structure in STRUCTURES.items():
         yield f"NUMBER(sizeof({name}))", ctypes.sizeof(structure)
         for field, kind in structure._fields_:

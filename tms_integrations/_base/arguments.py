@@ -46,6 +46,14 @@ def size(name: str, value: object) -> int:
     return int(value)
 
 
+def count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is a whole number, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}")
+    return value
+
+
 def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
     word = value.strip().lower() if isinstance(value, str) else None
     if word is None or word not in allowed:

@@ -70,7 +70,7 @@ def _place(group: Group, source: Place | None, func: Any, args: Any, kwargs: dic
     if asked is None:
         asked = modes.default_device_for(func)
     if asked is not None:
-        device = _resolve(asked)
+        device = resolve_device(asked)
         if device.type == "cuda":
             kwargs = {**kwargs, "device": _CPU}
         elif source is None or device != _CPU:
@@ -95,7 +95,7 @@ def _convert(group: Group, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     asked, options = _parse_conversion(name_of(func), *args[1:], **kwargs)
     if asked is None and place is None:
         return func(*args, **kwargs)
-    device = place.device if asked is None and place is not None else _resolve(asked)
+    device = place.device if asked is None and place is not None else resolve_device(asked)
     really_on_gpu = tensor.is_cuda
     if really_on_gpu or (device.type != "cuda" and (place is None or device != _CPU)):
         return func(*args, **kwargs)
@@ -110,7 +110,7 @@ def _parse_conversion(name: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[s
         return _CPU, options
     if name == "cuda":
         asked = kwargs.get("device", first)
-        if asked is not None and _resolve(asked).type != "cuda":
+        if asked is not None and resolve_device(asked).type != "cuda":
             raise RuntimeError("Invalid device, must be cuda device")
         return "cuda" if asked is None else asked, options
     if name == "type":
@@ -165,7 +165,7 @@ def _named(device: Any) -> Any:
     return f"cuda:{device}" if type(device) is int else device
 
 
-def _resolve(device: Any) -> torch.device:
+def resolve_device(device: Any) -> torch.device:
     resolved = torch.device(_named(device))
     if resolved.type == "cuda" and resolved.index is None:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0

@@ -15,7 +15,7 @@ from tms_integrations._base import arguments
 from tms_integrations._deferred.loading import load
 from tms_integrations._deferred.mode import DeferringMode
 from tms_integrations._deferred.places import Group, Slot, places
-from tms_integrations._deferred.storages import placeholders, storages_of
+from tms_integrations._deferred.storages import Shared, placeholders, storages_of
 from tms_integrations._deferred.tensors import gather
 from tms_integrations._memory import Progress
 from tms_integrations._native.archive import Archive
@@ -62,6 +62,8 @@ class Held:
         self._mode = mode
         self._pid = os.getpid()
         self._moved = False
+        # Storages that are ready for their tensors. After Ctrl-C, the next call goes on with these.
+        self._ready: list[tuple[Shared, torch.UntypedStorage]] = []
 
     def pack(self, *, progress: Progress | None = None) -> None:
         """Write the tensors to the backup folder, and free their RAM.
@@ -76,6 +78,7 @@ class Held:
             MemorySaverError: The tensors have already been moved.
         """
         arguments.progress(progress)
+        self._exchange()
         if self._moved:
             raise MemorySaverError(
                 "cannot pack: the tensors were moved. Use pause(tag, backup='disk') on their tag."
@@ -97,9 +100,9 @@ class Held:
         # From here on the slots own the archive: it closes when the last packed tensor is gone.
         for index, storage in enumerate(empty):
             places[storage] = replace(shared[index].place, slot=Slot(archive, index))
-            shared[index].exchange(storage)
+        self._ready = list(zip(shared, empty, strict=True))
         shared.clear()
-        trim_heap()
+        self._exchange()
 
     def move(
         self,
@@ -127,6 +130,7 @@ class Held:
                 does not exist.
         """
         arguments.progress(progress)
+        self._exchange()
         if self._moved:
             return
         shared = storages_of(self._group)
@@ -137,12 +141,18 @@ class Held:
                 TorchMemorySaver().region, tag, enable_cpu_backup, enable_disk_backup
             )
             storages = load(shared, targets, tag, region, progress)
-        self._moved = True
-        self._mode.stop()
-        for each, storage in zip(shared, storages, strict=True):
-            each.exchange(storage)
+        self._ready, self._moved = list(zip(shared, storages, strict=True)), True
         shared.clear()
-        trim_heap()
+        self._exchange()
+
+    def _exchange(self) -> None:
+        if self._moved:
+            self._mode.stop()
+        if self._ready:
+            while self._ready:
+                Shared.exchange(*self._ready[-1])
+                self._ready.pop()
+            trim_heap()
 
     def _start_cuda(self, devices: set[torch.device]) -> None:
         if not devices:

@@ -37,7 +37,7 @@ def load(
     except BaseException:
         if storages:
             storages.clear()  # the traceback would keep them alive
-            _memory.trim(tag)
+            _memory.trim()
         raise
     return [storages[i] for i in range(len(shared))]
 

@@ -3,29 +3,55 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import threading
 import warnings
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tms_integrations._deferred.places import Group
+from tms_integrations._deferred.emulation import resolve_device
+from tms_integrations._deferred.places import Group, Place, places
 from tms_integrations._deferred.tensors import call
-from tms_integrations._torch import allocator, modes
+from tms_integrations._torch import allocator
 from tms_integrations.errors import MemorySaverError
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_LOADER_PRIORITY = 19  # just before torch's own loader for CUDA
 
 
 def cuda_started() -> bool:
     return torch.cuda.is_initialized() or allocator.forked_after_cuda_started()
 
 
+class _Active(threading.local):
+    mode: DeferringMode | None = None  # of this thread's last block
+
+
+_active = _Active()
+
+
+@functools.cache
+def _register_loader() -> None:
+    """torch.load puts storages on a GPU without any call that a mode sees, and would start CUDA."""
+
+    def load(storage: Any, location: str) -> torch.UntypedStorage | None:
+        mode = _active.mode
+        if mode is None or not mode.deferring or not location.startswith("cuda"):
+            return None  # torch asks the next loader
+        own: torch.UntypedStorage = storage if storage.resizable() else storage.clone()  # mmap
+        places[own] = Place(mode.group, resolve_device(location))
+        return own
+
+    torch.serialization.register_package(_LOADER_PRIORITY, lambda storage: None, load)
+
+
 class DeferringMode(TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
-        self._group = group
+        self.group = group
         self._settings = contextlib.ExitStack()
         self.deferring = False
 
@@ -34,12 +60,14 @@ class DeferringMode(TorchFunctionMode):
     ) -> Any:
         if not self.deferring:
             return func(*args, **kwargs or {})
-        return call(self._group, func, args, kwargs or {})
+        return call(self.group, func, args, kwargs or {})
 
     def start(self) -> None:
-        if any(isinstance(m, DeferringMode) and m.deferring for m in modes.function_modes()):
+        if _active.mode is not None and _active.mode.deferring:
             raise MemorySaverError("deferred() blocks cannot be nested: end the outer one first")
         self.deferring = True
+        _register_loader()
+        _active.mode = self
         # By default torch.cuda.is_available() starts the driver, and a forked child
         # cannot use a driver that its parent has started.
         if _ASK_NVML not in os.environ:

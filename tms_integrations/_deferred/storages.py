@@ -10,7 +10,12 @@ import torch
 from tms_integrations._deferred.places import Group, Place, places
 from tms_integrations._deferred.tensors import gather, set_deferred_class
 from tms_integrations._torch import modes
-from tms_integrations._torch.tensors import negated_view
+from tms_integrations._torch.tensors import forbid_access, negated_view
+
+_PACKED = (
+    "cannot use a packed tensor: its contents are on disk. Call move() on the object that "
+    "deferred() gave you first."
+)
 
 
 @dataclass
@@ -36,6 +41,8 @@ class Shared:
                 set_deferred_class(tensor)
             # A view's grad_fn remembers the device. Raising the version makes torch rebuild it.
             torch.autograd.graph.increment_version(self.tensors)
+        if storage in places:  # a placeholder, whose zeros some calls would read without asking us
+            forbid_access(storage, _PACKED)
 
 
 def storages_of(group: Group) -> list[Shared]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tms_integrations import _memory
 from tms_integrations._guards.liveness import InputRecorder
+from tms_integrations._torch.compiler import never_compiled_block
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _checked_class(base: Any) -> Any:
     return type(base)(base.__name__, (base,), {"__slots__": (), "replay": replay})
 
 
-@contextlib.contextmanager
+@never_compiled_block
 def checked(
     capture: contextlib.AbstractContextManager[tuple[int, int]],
     graph: Any,

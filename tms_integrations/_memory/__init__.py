@@ -9,8 +9,8 @@ from tms_integrations._memory.backups import read_backup
 from tms_integrations._memory.checks import device_number
 from tms_integrations._memory.figures import Stats, TagStats
 from tms_integrations._memory.graphs import capture, graph_pool
-from tms_integrations._memory.pools import trim
 from tms_integrations._memory.progress import Progress, run_with_progress
+from tms_integrations._memory.reclaim import trim
 from tms_integrations._memory.regions import disable, process_choices, region
 from tms_integrations._memory.tags import (
     any_paused,
@@ -20,6 +20,14 @@ from tms_integrations._memory.tags import (
     require_active,
     select,
 )
-from tms_integrations._memory.transfers import pause, pause_async, prepare, resume, resume_async
+from tms_integrations._memory.transfers import (
+    pause,
+    pause_async,
+    prepare,
+    resume,
+    resume_async,
+    watch_whole_process,
+)
+from tms_integrations._memory.unused import discardable_ranges
 from tms_integrations._native.registry import Segment, paused_flag, segment_at, segments
 from tms_integrations._native.transfers import Options

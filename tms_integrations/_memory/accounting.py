@@ -4,21 +4,24 @@ import dataclasses
 
 import torch
 
-from tms_integrations._memory import tags, transfers
+from tms_integrations._memory import tags, transfers, untagged
 from tms_integrations._memory.figures import Stats, TagStats
 from tms_integrations._native import abi, nvml, registry
 from tms_integrations._torch import allocator
 
 
-def stats() -> Stats:
+def stats(largest: int = 0) -> Stats:
     """Each tag's figures, and the GPU memory that no tag holds."""
     raw = {tag: registry.tag_bytes(tag) for tag in tags.select()}
     figures = {tag: _tag_stats(tag, counts) for tag, counts in raw.items()}
     if not torch.cuda.is_initialized():
         return Stats(figures, 0, 0)
-    untagged, total = _untagged_bytes(), nvml.process_bytes()
+    outside, total = _untagged_bytes(), nvml.process_bytes()
     tagged = sum(counts.device_bytes - counts.cpu_bytes for counts in raw.values())
-    return Stats(figures, untagged, None if total is None else max(0, total - tagged - untagged))
+    found = Stats(figures, outside, None if total is None else max(0, total - tagged - outside))
+    if largest:
+        found.largest_untagged = untagged.largest(largest)
+    return found
 
 
 def _tag_stats(tag: str, raw: abi.TagBytes) -> TagStats:

@@ -51,7 +51,14 @@ def require_sound_whole_process_mode() -> None:
     preload.current()  # raises for a misspelt variable, which the hook would read as off
     if torch.cuda.is_initialized():
         _require_usable_cuda()
-        _refuse(rules.whole_process_allocator(allocator.uses_expandable_segments()))
+        _refuse(rules.whole_process_allocator(_has_expandable_segments()))
+
+
+def _has_expandable_segments() -> bool:
+    """Whether the option is on now, or memory that was allocated under it is still there."""
+    return allocator.expandable_segments_are_on() or any(
+        segment["is_expandable"] for segment in allocator.segments()
+    )
 
 
 def require_no_capture(action: str) -> None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tms_integrations._base.units import format_bytes
+
+_MUCH_LEFT_BEHIND = 512 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +37,22 @@ class TagStats:
     resume_seconds: float
 
 
+class UntaggedTensor(NamedTuple):
+    """A GPU tensor outside any tag. `nbytes` is the size of its whole storage."""
+
+    name: str
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Stats(Mapping[str, TagStats]):
     """Each tag's figures, and the GPU memory that no tag holds. Print it for a table.
 
     Attributes:
         untagged_bytes: torch's GPU memory outside any tag.
         other_bytes: The rest of the process's GPU memory, or None if the driver does not tell.
+        largest_untagged: The tensors that `stats(largest=...)` asked for, largest first.
     """
 
     def __init__(
@@ -49,6 +61,7 @@ class Stats(Mapping[str, TagStats]):
         self._tags = tags
         self.untagged_bytes = untagged_bytes
         self.other_bytes = other_bytes
+        self.largest_untagged: tuple[UntaggedTensor, ...] = ()
 
     def __getitem__(self, tag: str) -> TagStats:
         return self._tags[tag]
@@ -61,10 +74,12 @@ class Stats(Mapping[str, TagStats]):
 
     def as_dict(self) -> dict[str, Any]:
         """Return all figures as a dict of plain values, which `json.dumps` accepts."""
+        largest = [one._asdict() for one in self.largest_untagged]
         return {
             "tags": {tag: dataclasses.asdict(figures) for tag, figures in self.items()},
             "untagged_bytes": self.untagged_bytes,
             "other_bytes": self.other_bytes,
+            **({"largest_untagged": largest} if largest else {}),
         }
 
     def __repr__(self) -> str:
@@ -78,10 +93,22 @@ class Stats(Mapping[str, TagStats]):
         rows.append(["(torch, outside any tag)", "", format_bytes(self.untagged_bytes), "", "", ""])
         rows.append(["(CUDA context and other)", "", other, "", "", ""])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
+        table = (
             "  ".join(
                 f"{cell:{align}{width}}"
                 for cell, align, width in zip(row, "<<>>>>", widths, strict=True)
             ).rstrip()
             for row in rows
         )
+        return "\n".join([*table, *self._notes()])
+
+    def _notes(self) -> list[str]:
+        if self.largest_untagged:
+            return ["", "The largest tensors outside any tag:"] + [
+                f"{format_bytes(one.nbytes):>12}  {one.name}, {one.shape}, {one.dtype}"
+                for one in self.largest_untagged
+            ]
+        paused = any(one.state == "paused" for one in self.values())
+        if paused and self.untagged_bytes >= _MUCH_LEFT_BEHIND:
+            return ["", "stats(largest=10) names the largest tensors outside any tag."]
+        return []

@@ -1,138 +1,126 @@
-"""The torch memory pools through which CUDA tensors reach the core."""
+"""The torch memory pools through which CUDA tensors reach the core.
 
-import contextlib
+torch frees nothing of a pool that can still be entered. So a pool is kept for as long as it wastes
+little, and is then retired: torch frees its dead segments, and the core takes back the room beside
+its live tensors. Hold `lock` for every call in this module.
+"""
+
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import torch
-
-from tms_integrations._memory import checks
 from tms_integrations._native import allocators, registry
 from tms_integrations._torch import allocator
-from tms_integrations._torch.allocator import PoolId
 
-# A region that grew by this much is checked for as much idle memory when it ends.
-_WORTH_TRIMMING = 64 * 2**20
+# A retired pool whose tensors take less than this is not worth shrinking again.
+_WORTH_WATCHING = 2**20
+
+lock = threading.RLock()
+
+
+class Source(NamedTuple):
+    """What a pool is for. Pools with the same source are interchangeable."""
+
+    zone: int | None  # None for torch's own cudaMalloc, which the preloaded hook may take over
+    device: int
+    for_state: bool = False  # torch's own state, which would pin the segments that it shared
 
 
 class Pool:
-    """A torch pool whose segments belong to one zone."""
+    def __init__(self, source: Source) -> None:
+        callbacks = None if source.zone is None else allocators.cuda_callbacks(source.zone)
+        self._pool = allocator.new_pool(callbacks, source.device)
+        self.id: allocator.PoolId = self._pool.id
+        self.source = source
+        # Graphs that were being captured when the pool was entered. They use its freed blocks.
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __init__(self, zone: int, device: int) -> None:
-        self._pool = allocator.new_pool(allocators.cuda_callbacks(zone), device)
-        self.id: PoolId = self._pool.id
-        self.device = device
+    def in_use(self) -> bool:
+        return bool(self.graphs or self._pool.use_count() > 1)
 
-    def receiving(self) -> contextlib.AbstractContextManager[None]:
-        """This thread allocates from the pool. The innermost such block wins."""
-        return torch.cuda.use_mem_pool(self._pool, self.device)
-
-    def idle_bytes(self) -> int:
-        return sum(
-            one["total_size"] for one in allocator.segments(self.id) if not one["active_size"]
-        )
-
-    def has_graphs(self) -> bool:
-        return bool(self._pool.use_count() > 1)
+    def unused_bytes(self) -> tuple[int, int]:
+        """The bytes of its dead segments, and those beside the tensors in its other segments."""
+        sizes = [(one["total_size"], one["active_size"]) for one in allocator.segments(self.id)]
+        dead = sum(total for total, active in sizes if not active)
+        return dead, sum(total - active for total, active in sizes) - dead
 
     def retire(self) -> None:
-        allocator.retire_pool(self.id, self.device)
+        """From now on nothing is allocated from it, and empty_cache() frees its dead segments."""
+        allocator.release_pool(self.id, self.source.device)
 
 
-class RegionPools:
-    """torch lets a pool be entered only once at a time, so each open region leases its own."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: defaultdict[str, defaultdict[tuple[int, int], list[Pool]]]
-        self._idle = defaultdict(lambda: defaultdict(list))
-
-    @contextlib.contextmanager
-    def lease(self, tag: str, zone: int, device: int) -> Iterator[None]:
-        with self._lock:
-            idle = self._idle[tag][zone, device]
-            pool = idle.pop() if idle else None
-        pool = pool or Pool(zone, device)
-        size_before = registry.tag_bytes(tag).size_bytes
-        try:
-            with pool.receiving():
-                yield
-        finally:
-            grown = registry.tag_bytes(tag).size_bytes - size_before
-            if grown >= _WORTH_TRIMMING and pool.idle_bytes() >= _WORTH_TRIMMING:
-                pool.retire()
-                empty_cache()
-            else:
-                with self._lock:
-                    self._idle[tag][zone, device].append(pool)
-
-    def retire(self, tag: str) -> None:
-        with self._lock:
-            idle = self._idle.pop(tag, defaultdict(list))
-        for pools in idle.values():
-            for pool in pools:
-                pool.retire()
+_idle: defaultdict[Source, list[Pool]] = defaultdict(list)
+_retired: list[Pool] = []
+_examined: dict[int, tuple[int, int]] = {}  # for each device: torch's changes, and the room allowed
 
 
-class GraphPools:
-    """Pools for captures. They are apart from regions', whose blocks a replay would overwrite."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._lasting: dict[tuple[str, int], Pool] = {}
-        # By tag, device, and each handle that stands for the pool: its own id, or a caller's.
-        self._by_handle: dict[tuple[str, int, PoolId], Pool] = {}
-        self._leased: list[Pool] = []
-
-    def _make(self, tag: str, device: int) -> Pool:
-        pool = Pool(registry.zone(tag, "graph"), device)
-        self._by_handle[tag, device, pool.id] = pool
-        return pool
-
-    def lasting(self, tag: str, device: int) -> PoolId:
-        with self._lock:
-            if (tag, device) not in self._lasting:
-                self._lasting[tag, device] = self._make(tag, device)
-            return self._lasting[tag, device].id
-
-    @contextlib.contextmanager
-    def lease(self, tag: str, device: int, handle: PoolId | None) -> Iterator[PoolId]:
-        """Our pool for a caller's handle. Without a handle, a new one."""
-        with self._lock:
-            self.retire_unused()
-            pool = self._by_handle.get((tag, device, handle)) if handle else None
-            pool = pool or self._make(tag, device)
-            if handle:
-                self._by_handle[tag, device, handle] = pool
-            self._leased.append(pool)
-        try:
-            yield pool.id
-        finally:
-            with self._lock:
-                self._leased.remove(pool)
-
-    def retire_unused(self) -> None:
-        with self._lock:
-            others = {*self._by_handle.values()} - {*self._lasting.values(), *self._leased}
-            unused = {pool for pool in others if not pool.has_graphs()}
-            self._by_handle = {k: pool for k, pool in self._by_handle.items() if pool not in unused}
-        for pool in unused:
-            pool.retire()
+def take(source: Source) -> Pool:
+    """torch lets a pool be entered only once at a time, so each thread takes one for itself."""
+    for pool in reversed(_idle[source]):
+        if not pool.graphs:
+            _idle[source].remove(pool)
+            return pool
+    return Pool(source)
 
 
-def trim(*tags: str) -> None:
-    """Free the segments of these tags that no tensor uses, and torch's own cache."""
-    for tag in tags:
-        region_pools.retire(tag)
-    graph_pools.retire_unused()
-    empty_cache()
+def put_back(pool: Pool) -> None:
+    _idle[pool.source].append(pool)
 
 
-def empty_cache() -> None:
-    if torch.cuda.is_initialized() and not checks.capturing():
-        torch.cuda.empty_cache()
+def dead_bytes(source: Source) -> int:
+    return sum(pool.unused_bytes()[0] for pool in _idle[source])
 
 
-region_pools = RegionPools()
-graph_pools = GraphPools()
+def retire_plain_pools() -> None:
+    """Retire the pools that have no zone. Their memory may belong to a tag that is to be paused."""
+    for source in [source for source in _idle if source.zone is None]:
+        for pool in _idle.pop(source):
+            _retire(pool)
+
+
+def free_unused(room_allowed: int) -> None:
+    """Free dead segments, and the room in any pool that has more of it than `room_allowed`."""
+    for device in {source.device for source in _idle} | {pool.source.device for pool in _retired}:
+        now = allocator.counters(device)
+        changes, allowed_before = _examined.get(device, (-1, 0))
+        # Snapshots are slow with many tensors, so none is taken if it can show nothing new.
+        if now.changes == changes and room_allowed >= allowed_before:
+            continue
+        if now.dead_bytes or now.room_bytes > room_allowed or not room_allowed:
+            _retire_wasteful(device, room_allowed)
+            _retired[:] = [one for one in _retired if one.source.device != device or _shrink(one)]
+        _examined[device] = now.changes, room_allowed
+
+
+def _retire(pool: Pool) -> None:
+    pool.retire()
+    _retired.append(pool)
+
+
+def _retire_wasteful(device: int, room_allowed: int) -> None:
+    pools = [pool for source, idle in _idle.items() if source.device == device for pool in idle]
+    unused = {pool: pool.unused_bytes() for pool in pools if not pool.in_use()}
+    wasteful = [
+        pool
+        for pool, (dead, room) in unused.items()
+        # Only the core can take room back, so a pool of ordinary memory keeps its room.
+        if dead or (room > room_allowed and (pool.source.zone or 0) >= 0)
+    ]
+    for pool in wasteful:
+        _idle[pool.source].remove(pool)
+        _retire(pool)
+    if wasteful:
+        allocator.empty_cache()
+
+
+def _shrink(pool: Pool) -> bool:
+    """Give the core the room in a retired pool. Returns whether more may come free later."""
+    live = 0
+    for segment in allocator.segments(pool.id):
+        if registry.owns(segment["address"]):
+            live += segment["active_size"]
+            free = [block for block in segment["blocks"] if block["state"] == "inactive"]
+            if free:
+                registry.shrink(segment["address"], [(one["address"], one["size"]) for one in free])
+    return live >= _WORTH_WATCHING

@@ -3,18 +3,16 @@
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 
 from tms_integrations import settings
 from tms_integrations._base import arguments
 from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
-from tms_integrations._memory import claims
+from tms_integrations._memory import claims, interrupts
 from tms_integrations._native.abi import Meter
 
 Progress = Callable[[int, int], object]
 
-_POLL_SECONDS = 0.05
 _BAR_AFTER_SECONDS = 1.0
 _BAR_WIDTH = 24
 
@@ -56,21 +54,31 @@ def run_with_progress(
     if report is None:
         return work(None)
     meter = Meter()
+    job = interrupts.Job(lambda: work(meter))
+    claim = next(iter(claims.own()), claims.Claim(set()))  # an archive's transfer has none
     try:
-        claims.run_watched(lambda: work(meter), lambda future: _watch(future, meter, report))
+        claim.job = job
+        job.start()
+        _watch(job, meter, report, claim)
     finally:
+        job.settle()
         if bar is not None:
             bar.close()
+    if job.error is not None:
+        raise job.error
 
 
-def _watch(future: "Future[None]", meter: Meter, report: Progress) -> None:
+def _watch(job: interrupts.Job, meter: Meter, report: Progress | None, claim: claims.Claim) -> None:
     finished = False
     while not finished:
-        finished = bool(wait([future], _POLL_SECONDS).done)
+        finished = job.wait()
         done, total = meter.done, meter.total  # read in this order, done never exceeds total
         try:
-            if total or finished:
+            claim.callback_frame = sys._getframe()
+            if report is not None and (total or finished):
                 report(done, total)
         except Exception:
             logger.warning("the progress callback failed, so it is turned off", exc_info=True)
-            return
+            report = None
+        finally:
+            claim.callback_frame = None

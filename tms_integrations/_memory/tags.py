@@ -19,6 +19,7 @@ def quoted(tags: Iterable[str]) -> str:
 
 def declare(*tags: str) -> None:
     """Make tags known before anything is allocated under them."""
+    settings.warn_of_likely_mistakes()
     for tag in tags:
         registry.tag_id(arguments.tag(tag))
 

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -13,15 +14,18 @@ import torch
 from tms_integrations._base import arguments
 from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
-from tms_integrations._memory import checks, claims, pools
+from tms_integrations._memory import checks, claims, interrupts, reclaim, routes, watch
 from tms_integrations._memory.progress import Progress, run_with_progress
 from tms_integrations._memory.tags import declare, quoted, record_pause_site
+from tms_integrations._native import preload
 from tms_integrations._native import transfers as native
 from tms_integrations._native.registry import paused_flag, tag_bytes
 from tms_integrations._native.transfers import Options, Plan, Ranges
+from tms_integrations._torch import allocator
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError
 
 _RETRY_SECONDS = 0.02
+_ATTEMPTS_PER_RECLAIM = 500  # a thorough reclaim collects garbage, which is slow
 
 
 @dataclasses.dataclass
@@ -51,7 +55,7 @@ def pause(
     declare(*plan)
     checks.require_no_upstream_hook()
 
-    def work() -> None:
+    def work(_: claims.Claim) -> None:
         wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
         if not wanted:
             return
@@ -60,11 +64,13 @@ def pause(
             checks.require_no_capture("pause")
             if "default" in wanted:
                 checks.require_sound_whole_process_mode()
-            pools.trim(*wanted)
+                watch_whole_process()
+            reclaim.trim()
             record_pause_site(wanted)
             call = functools.partial(native.pause, wanted, discard, options)
             run_with_progress(f"pause {quoted(wanted)}", call, progress)
 
+    claims.stop_waiting_for_room([tag for tag in plan if paused_flag(tag)])
     claims.run(plan, work)
 
 
@@ -96,13 +102,7 @@ def resume(
     declare(*tags)
     checks.require_no_capture("resume")
     timeout = arguments.timeout(timeout)
-
-    def attempt(paused: list[str]) -> None:
-        pools.empty_cache()  # so that what was freed during the pause is not mapped again
-        call = functools.partial(native.resume, paused, options)
-        run_with_progress(f"resume {quoted(paused)}", call, progress)
-
-    claims.run(tags, lambda: _resume(tags, timeout, attempt))
+    claims.run(tags, functools.partial(_resume, tags, timeout, progress, options))
 
 
 def resume_async(
@@ -112,27 +112,59 @@ def resume_async(
     declare(*tags)
     timeout = arguments.timeout(timeout)
     checks.require_no_capture("resume")
-    if any(map(paused_flag, tags)):
-        pools.empty_cache()  # in the background, this could break another thread's capture
-    attempt = functools.partial(native.resume, options=options, meter=None)
-    return claims.run_in_background(tags, lambda: _resume(tags, timeout, attempt))
+    work = functools.partial(_resume, tags, timeout, None, options)
+    return claims.run_in_background(tags, work, may_wait=True)
 
 
-def _resume(tags: Sequence[str], timeout: float, attempt: Callable[[list[str]], None]) -> None:
+def _resume(
+    tags: Sequence[str],
+    timeout: float,
+    progress: Progress | None,
+    options: Options | None,
+    claim: claims.Claim,
+) -> None:
     paused = [tag for tag in dict.fromkeys(tags) if paused_flag(tag)]
+    claim.tags.intersection_update(paused)  # the others are free while this waits for room
+    claims.notify()
     if not paused:
         return
     deadline = time.monotonic() + timeout
+    call = functools.partial(native.resume, paused, options)
     with _recorded("resume", paused):
-        while True:
+        for attempt in itertools.count():
             try:
-                return attempt(paused)
+                reclaim.trim()  # so that what was freed during the pause is not mapped again
+                if claim.thread is None:  # in the background, where no bar is shown
+                    return call(None)
+                return run_with_progress(f"resume {quoted(paused)}", call, progress)
             except OutOfMemoryError as error:
-                if time.monotonic() >= deadline:
-                    raise OutOfMemoryError(
-                        f"{error}. Free memory there and resume again, or give resume a timeout"
-                    ) from None
-            time.sleep(_RETRY_SECONDS)
+                shortage = str(error)
+            if attempt % _ATTEMPTS_PER_RECLAIM == 0:
+                reclaim.for_resume(paused)
+            elif claim.stop_waiting or interrupts.process_is_exiting():
+                raise OutOfMemoryError(
+                    f"{shortage}. A later pause, a cancel or exit ended the wait"
+                )
+            elif time.monotonic() >= deadline:
+                remedy = "Free memory there and resume again, or give resume a timeout"
+                raise OutOfMemoryError(
+                    ". ".join(filter(None, [shortage, reclaim.advice(), remedy]))
+                )
+            else:
+                time.sleep(_RETRY_SECONDS)
+
+
+def watch_whole_process() -> None:
+    """In whole-process mode, start following torch. The sooner, the less of its state is tagged."""
+    if preload.whole_process() and torch.version.cuda is not None:
+        watch.install()
+
+
+def _avoid_paused_cache() -> None:
+    """In whole-process mode torch's own cache is in the tag "default", and is paused with it."""
+    if preload.whole_process() and torch.cuda.is_initialized():
+        devices = range(torch.cuda.device_count() if paused_flag("default") else 0)
+        routes.set_detour([one for one in devices if allocator.counters(one).reserved_bytes])
 
 
 def prepare(plan: Plan, *, discard: Ranges = (), options: Options | None = None) -> "Future[None]":
@@ -140,7 +172,7 @@ def prepare(plan: Plan, *, discard: Ranges = (), options: Options | None = None)
     declare(*plan)
     wanted = {tag: arguments.backup(backup) for tag, backup in plan.items()}
 
-    def work() -> None:
+    def work(_: claims.Claim) -> None:
         try:
             with _explained("prepare", wanted):
                 native.prepare(wanted, discard, options)
@@ -169,16 +201,19 @@ def _explained(verb: str, tags: Collection[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _recorded(verb: str, tags: Collection[str]) -> Iterator[None]:
-    """Counts a transfer. The core's state tells if it worked, as Ctrl-C can follow a success."""
-    start = time.perf_counter()
+    """Counts a transfer. One that raised may have worked, as Ctrl-C can follow a success."""
+    start, returned = time.perf_counter(), False
     try:
         with _explained(verb, tags):
             yield
+        returned = True
     finally:
+        if "default" in tags:
+            _avoid_paused_cache()
         seconds = time.perf_counter() - start
         for tag in tags:
             totals = history[tag]
-            if bool(paused_flag(tag)) != (verb == "pause"):
+            if not returned and bool(paused_flag(tag)) != (verb == "pause"):
                 totals.failures += 1
                 continue
             totals.last_move_seconds = seconds

@@ -1,4 +1,4 @@
-"""tmsi.h in ctypes' terms. A test compares the two."""
+"""tmsi.h and tmsi_shim.h in ctypes' terms. A test compares them."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
@@ -9,6 +9,8 @@ NO_ZONE = -1  # ordinary memory, which belongs to no tag
 MAX_TAGS = 1024
 BACKUP_KINDS = ("none", "host", "disk", "graph")
 INVALID, OUT_OF_MEMORY, BACKUP_FAILED, NOT_OURS, NO_BACKUP = 1, 2, 3, 6, 7  # statuses
+SHIM_POOLS_OUTDATED, SHIM_STATE_BEGINS, SHIM_STATE_ENDS = 0, 1, 2  # events
+SHIM_OUT_OF_MEMORY, SHIM_GIVING_UP = 3, 4
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -60,6 +62,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "tag_stats": (c_int32, c_int32, POINTER(TagBytes)),
     "paused_flags": (c_void_p,),
     "keep_graphs": (c_int32, c_int32),
+    "shrink": (c_int32, c_uint64, POINTER(Range), c_size_t),
+    "compact": (c_int32, c_int32, c_uint64),
     "set_margin": (None, c_uint64),
     "segments": (c_int32, POINTER(Segment), c_size_t, _OUT),
     "segment_at": (c_int32, c_uint64, POINTER(Segment)),
@@ -75,6 +79,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "torch_alloc_callback": (c_void_p, c_int32),
     "torch_free_callback": (c_void_p, c_int32),
     "hook_cpu_allocator": (c_int32,),
+    "redirect": (c_int32, c_char_p, c_void_p),
     "route_cpu": (c_int32, c_int32),
     "archive_open": (c_int32, c_char_p, _OUT),
     "archive_write": (c_int32, c_void_p, POINTER(Range), c_size_t, _METER),
@@ -85,4 +90,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "probe_nvrtc": (c_int32, _OUT, _OUT),
     "probe_host": (c_int32, _OUT),
     "probe_folder": (c_int32, c_char_p, _OUT, _OUT, _OUT),
+}
+
+Listener = ctypes.CFUNCTYPE(c_int32, c_int32, c_uint64, c_void_p)
+SHIM_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "shim_install": (c_int32, c_void_p),
+    "shim_listen": (None, c_void_p, c_int32),
+    "shim_calls": (c_uint64,),
+    "shim_hold": (c_int32,),
+    "shim_up_to_date": (None, c_int32),
 }

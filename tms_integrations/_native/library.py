@@ -6,16 +6,16 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tms_integrations._base.log import logger
 from tms_integrations._native import abi, paths
 
 
-@functools.cache
-def core() -> ctypes.CDLL:
+def load(path: Path, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(paths.CORE))
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         from tms_integrations.errors import MemorySaverError  # late, because it imports torch
 
@@ -23,9 +23,15 @@ def core() -> ctypes.CDLL:
             f"the native core did not load: {error}. Install the package with pip, and do not "
             "import it from a checkout that has not been built"
         ) from None
-    for name, (result, *arguments) in abi.SIGNATURES.items():
+    for name, (result, *arguments) in signatures.items():
         function = getattr(library, f"tmsi_{name}")
         function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def core() -> ctypes.CDLL:
+    library = load(paths.CORE, abi.SIGNATURES)
     *dependencies, nvrtc = paths.nvrtc() or [""]
     for dependency in dependencies:
         with contextlib.suppress(OSError):  # NVRTC's own error will say what is wrong
@@ -66,6 +72,11 @@ def array(kind: Any, items: Sequence[Any]) -> tuple[Any, int]:
 def process_function(name: str) -> Any:
     """A function of ints that the program or a preloaded library exports, or None."""
     return getattr(ctypes.CDLL(None), name, None)
+
+
+def raise_in_thread(thread: int, kind: type[BaseException]) -> None:
+    """Have a thread raise an exception of this class at its next step in Python."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
 def trim_heap() -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 _BUNDLED = Path(__file__).parent.parent / "_lib"
 CORE = _BUNDLED / "libtmsi_core.so"
+SHIM = _BUNDLED / "libtmsi_shim.so"
 HOOK = _BUNDLED / "libtmsi_hook.so"
 
 

@@ -1,6 +1,8 @@
 """The preloaded hook, which hands raw cudaMalloc calls to the core."""
 
 import contextlib
+import ctypes
+import functools
 import os
 import re
 import threading
@@ -73,13 +75,24 @@ def loaded() -> bool:
     return process_function("tmsi_hook_managed") is not None
 
 
+@functools.cache
 def upstream_loaded() -> bool:
     """Whether torch_memory_saver's own hook is preloaded. Only then are its symbols global."""
-    return process_function("tms_set_interesting_region") is not None
+    if not loaded():
+        return process_function("tms_pause") is not None
+    # Our hook has the same symbols and may have the same name, so ask each such file.
+    lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+    files = filter(os.path.exists, {line.split(maxsplit=5)[-1] for line in lines})
+    hooks = (ctypes.CDLL(file) for file in files if has_upstream_name(file))
+    return not all(hasattr(hook, "tmsi_hook_managed") for hook in hooks)
 
 
 def whole_process() -> bool:
-    return loaded() and settings.INIT_ENABLE.get()
+    """Never raises. A value that cannot be read means off, as it does for the hook itself."""
+    try:
+        return loaded() and settings.INIT_ENABLE.get()
+    except ValueError:
+        return False
 
 
 def _swap(what: str, value: int) -> int:
@@ -100,6 +113,10 @@ def managed() -> bool:
 
 def set_managed(value: bool) -> None:
     _swap("managed", bool(value))
+
+
+def set_zone(zone: int) -> None:
+    _swap("zone", zone)
 
 
 def current() -> tuple[str, str]:

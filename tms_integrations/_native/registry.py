@@ -5,7 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 from tms_integrations._native import abi
-from tms_integrations._native.library import check, core
+from tms_integrations._native.library import array, check, core
 
 
 class Segment(NamedTuple):
@@ -68,6 +68,16 @@ def keep_graphs(tag: str) -> None:
 
 def set_margin(nbytes: int) -> None:
     core().tmsi_set_margin(nbytes)
+
+
+def shrink(segment: int, unused: list[tuple[int, int]]) -> None:
+    """Free the (address, bytes) parts of a segment that nothing will be allocated from again."""
+    check(core().tmsi_shrink(segment, *array(abi.Range, unused)), allow=abi.NOT_OURS)
+
+
+def compact(device: int, wanted_free: int) -> None:
+    """Free memory that lies between segments. No other thread may use the device meanwhile."""
+    check(core().tmsi_compact(device, wanted_free))
 
 
 def _segment(raw: abi.Segment) -> Segment:

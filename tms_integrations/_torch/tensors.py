@@ -22,6 +22,11 @@ def take_parameter_flag(tensor: torch.Tensor) -> bool:
     return bool(vars(tensor).pop("_is_param", False))
 
 
+def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
+    """From now on, whatever asks for the storage's address raises a RuntimeError."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
 def own_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage, or None if it is sparse or a wrapper of other tensors."""
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

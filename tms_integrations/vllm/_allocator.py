@@ -91,8 +91,7 @@ class Allocator:
         """Give back what the engine has dropped. vLLM calls this at shutdown."""
         self._shut_down = True
         gc.collect()
-        for tag in self._backups:
-            _memory.trim(tag)
+        _memory.trim(thorough=True)
 
     close = release_pools
 

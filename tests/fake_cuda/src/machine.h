@@ -37,7 +37,7 @@ struct Physical {
   Physical(int device, size_t size, char* pages);
   Physical(const Physical&) = delete;
   ~Physical();
-  int device;
+  int device;  // -1 for host memory
   size_t size;
   char* pages;
 };

@@ -83,12 +83,12 @@ CUresult unpin(void* pointer, bool owned) {
 
 Physical::Physical(int device, size_t size, char* pages)
     : device(device), size(size), pages(pages) {
-  machine().devices[device].used += size;
+  if (device >= 0) machine().devices[device].used += size;
   for (size_t at = 0; at < size; at += kGranularity) std::memset(pages + at, 0xA5, 256);
 }
 
 Physical::~Physical() {
-  machine().devices[device].used -= size;
+  if (device >= 0) machine().devices[device].used -= size;
   munmap(pages, size);
 }
 
@@ -170,13 +170,15 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
   const int device = properties->location.id;
   if (!size || size % kGranularity) return CUDA_ERROR_INVALID_VALUE;
   if (device < 0 || device >= kDevices) return CUDA_ERROR_INVALID_DEVICE;
-  if (size > machine().devices[device].free()) return CUDA_ERROR_OUT_OF_MEMORY;
+  const bool in_host = properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  if (!in_host && size > machine().devices[device].free()) return CUDA_ERROR_OUT_OF_MEMORY;
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                      MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   madvise(pages, size, MADV_DONTFORK);
   *handle = machine().next_id++;
-  machine().handles[*handle] = std::make_shared<Physical>(device, size, static_cast<char*>(pages));
+  machine().handles[*handle] =
+      std::make_shared<Physical>(in_host ? -1 : device, size, static_cast<char*>(pages));
   return CUDA_SUCCESS;
 }
 

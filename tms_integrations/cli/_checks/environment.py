@@ -46,6 +46,8 @@ def variables() -> Verdict:
             faults.append(str(fault))
     if faults:
         return error("; ".join(faults), "Correct or unset each of these variables.")
+    if mistakes := settings.likely_mistakes():
+        return warning(" ".join(mistakes), "Correct or unset each of these variables.")
     names = [option.variable for option in settings.OPTIONS if os.environ.get(option.variable)]
     return ok(", ".join(f"{name}={os.environ[name]}" for name in names) or "all at their defaults")
 

@@ -1,7 +1,7 @@
 """The API of torch_memory_saver 0.0.6 to 0.0.10, served by tms-integrations."""
 
 from . import _home  # noqa: F401 - has to come before anything imports tms_integrations
-from .entrypoint import TorchMemorySaver
+from .entrypoint import TorchMemorySaver, watch_torch_early
 from .hooks.mode_preload import configure_subprocess
 from .utils import change_env, get_binary_path
 
@@ -14,3 +14,4 @@ __all__ = [
 ]
 
 torch_memory_saver = TorchMemorySaver()
+watch_torch_early()

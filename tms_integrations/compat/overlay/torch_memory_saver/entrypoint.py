@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tms_integrations import settings
 from tms_integrations._base import arguments
+from tms_integrations._native import preload
+from tms_integrations.compat import _backends, _transfers
 
-from . import _backends
 from .binary_wrapper import BinaryWrapper
 
 if TYPE_CHECKING:
     import torch
 
-    from tms_integrations._memory import Options
     from tms_integrations.saver import TorchMemorySaver as Saver
 
 _HOOK_MODES = ("preload", "torch")
-# Options that the program has set through the overlay. They go with the overlay's calls alone, so
-# that an engine in the same process keeps its own.
-_chosen: dict[str, Any] = {}
 
 
-def _options(tags: list[str]) -> Options:
-    """The settings, with upstream's defaults. Unpacked backups allow zero-copy views."""
-    from tms_integrations._memory import Options
+def watch_torch_early() -> None:
+    """In whole-process mode, keep torch's own state out of the tag from now on."""
+    if "torch" in sys.modules and preload.whole_process():
+        from tms_integrations import _memory
 
-    upstream = Options.from_settings()._replace(
-        retain=settings.RETAIN.get(default=False),
-        pack=settings.PACK.get(default=False),
-        pin=settings.PIN.get(default=_backends.all_pinned(tags)),
-    )
-    return upstream._replace(**_chosen)
+        _memory.watch_whole_process()
 
 
 class _TorchMemorySaverImpl:
@@ -46,6 +39,7 @@ class _TorchMemorySaverImpl:
 
         self.saver = tms_integrations.torch_memory_saver
         self._binary_wrapper = BinaryWrapper()
+        watch_torch_early()
         _backends.process_default()  # A misspelt variable is refused now, not at the first pause.
         if os.environ.get(settings.DISK_DIR.variable, "").strip():
             # Launchers name one folder for each rank. If it cannot be made, the pause says so.
@@ -103,20 +97,12 @@ class TorchMemorySaver:
             yield
 
     def pause(self, tag: str | None = None) -> None:
-        from tms_integrations import _memory
-        from tms_integrations._guards import paused_ops
-
         self._ensure_initialized()
-        paused_ops.apply_setting()
-        tags = _memory.select(tag or None)
-        _memory.pause(dict.fromkeys(tags), options=_options(tags))
+        _transfers.pause(tag)
 
     def resume(self, tag: str | None = None) -> None:
-        from tms_integrations import _memory
-
         self._ensure_initialized()
-        tags = _memory.select(tag or None)
-        _memory.resume(tags, options=_options(tags))
+        _transfers.resume(tag)
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """A retained backup is also given after the resume, with the last pause's values."""
@@ -127,11 +113,7 @@ class TorchMemorySaver:
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
         self._ensure_initialized()
-        if not os.fspath(path):
-            raise ValueError("The disk backup folder cannot be an empty path.")
-        folder = Path(path).expanduser().absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        _chosen["folder"] = folder
+        _transfers.set_folder(path)
 
     @property
     def enabled(self) -> bool:
@@ -163,11 +145,11 @@ class TorchMemorySaver:
 
     @property
     def retain_cpu_backup(self) -> bool:
-        return bool(_chosen.get("retain", settings.RETAIN.get(default=False)))
+        return _transfers.retains()
 
     @retain_cpu_backup.setter
     def retain_cpu_backup(self, value: bool) -> None:
-        _chosen["retain"] = arguments.switch("retain_cpu_backup", value)
+        _transfers.chosen["retain"] = arguments.switch("retain_cpu_backup", value)
 
     def _ensure_initialized(self) -> _TorchMemorySaverImpl:
         if self._impl is None:

@@ -35,14 +35,17 @@ def current() -> str:
     return _in_region.get() or process_default()
 
 
+def choose(tag: str, backend: str | None) -> None:
+    if backend is not None:
+        _by_tag[tag] = backend
+    _in_region.set(backend)
+
+
 @contextmanager
 def chosen(tag: str, backend: str | None) -> Iterator[None]:
     """A region's choice. One that makes none inherits that of the region around it."""
     outer = _in_region.get()
-    backend = backend or outer
-    if backend is not None:
-        _by_tag[tag] = backend
-    _in_region.set(backend)
+    choose(tag, backend or outer)
     try:
         yield
     finally:

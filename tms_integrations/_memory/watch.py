@@ -1,0 +1,153 @@
+"""Follows what torch does with its memory, from the first use of the saver on a GPU."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tms_integrations._base.log import logger, warn_once
+from tms_integrations._memory import graph_pools, interrupts, pools, reclaim, routes
+from tms_integrations._native import abi, preload, registry, shim
+from tms_integrations._torch import allocator, patches
+from tms_integrations._torch.compiler import never_compiled
+from tms_integrations.errors import MemorySaverError
+
+_Original = Callable[..., Any]
+_STATE = "state"  # the key of the route that the shim's events open and close
+_installed: list[bool] = []
+
+
+def install() -> None:
+    """Put the shim and the hooks in place, unless they are. This starts no CUDA."""
+    with pools.lock:
+        if _installed:
+            return
+        if not shim.install(_on_event, all_threads=preload.whole_process()):
+            raise _unsupported_torch()
+        _installed.append(True)
+        patches.around_empty_cache(_empty_cache)
+        patches.around_pool_use(_begin_other_pool, _end_other_pool)
+        patches.around_captures(_begin_capture, _end_capture, _register_generator)
+        patches.around_sharing(_share)
+        if preload.whole_process() and torch.cuda.is_initialized():
+            _drop_tagged_workspaces()
+
+
+@functools.cache
+def require_working(device: int) -> None:
+    """`install`, and check that torch's allocations really pass through the shim."""
+    install()
+    before = shim.calls()
+    torch.UntypedStorage(0, device=torch.device("cuda", device))
+    if shim.calls() == before:
+        raise _unsupported_torch()
+
+
+def _unsupported_torch() -> MemorySaverError:
+    return MemorySaverError(
+        f"CUDA regions do not work with torch {torch.__version__} as it is built here: its "
+        "allocator does not go through c10::Allocator::allocate"
+    )
+
+
+def _drop_tagged_workspaces() -> None:
+    """cuBLAS workspaces from before `install` are in the tag "default"."""
+    if not any(issubclass(type(thing), torch.cuda.CUDAGraph) for thing in gc.get_objects()):
+        return allocator.clear_cublas_workspaces()
+    warn_once(
+        "CUDA graphs were captured before the memory saver was first used, so cuBLAS's workspaces "
+        "stay in the tag 'default', and no matrix product may run while it is paused. To avoid "
+        "this, import torch_memory_saver after torch and before the first product"
+    )
+
+
+@never_compiled
+def _on_event(event: int, nbytes: int, error: int | None) -> bool:
+    """The shim calls this in the middle of an allocation, where nothing can be raised."""
+    try:
+        if event == abi.SHIM_POOLS_OUTDATED:
+            routes.enter()
+        elif event == abi.SHIM_STATE_BEGINS and not routes.this_thread_captures():
+            device = torch.cuda.current_device()
+            routes.open_route(device, routes.state_source(device), _STATE)
+        elif event == abi.SHIM_STATE_ENDS:
+            routes.close(_STATE)
+        elif event == abi.SHIM_OUT_OF_MEMORY:
+            return reclaim.for_allocation(nbytes)
+        elif event == abi.SHIM_GIVING_UP and error and (advice := reclaim.advice()):
+            allocator.add_to_error(error, f"tms-integrations: {advice}")
+    except Exception as failure:
+        logger.warning("could not attend to an allocation: %s", str(failure))
+        shim.up_to_date(True)  # or the shim would ask again for ever
+    except BaseException as interrupt:
+        interrupts.raise_soon(interrupt)
+    return False
+
+
+def _empty_cache(original: _Original) -> None:
+    reclaim.trim()
+    original()
+
+
+def _begin_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
+    original(device, pool)
+    # Within a capture nothing is left or entered again, and torch itself may end this pool.
+    if not routes.this_thread_captures():
+        routes.open_route(device, None, (device, *pool))
+
+
+def _end_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
+    original(device, pool)
+    routes.close((device, *pool))
+
+
+def _begin_capture(
+    original: _Original, graph: Any, pool: Any = None, *args: Any, **kw: Any
+) -> None:
+    device, handle = torch.cuda.current_device(), getattr(pool, "id", pool)
+    if handle is None or handle == (0, 0):
+        pool = handle = torch.cuda.graph_pool_handle()  # so that `_end_capture` knows its id
+    if (current := graph_pools.current_id(handle)) != handle:
+        pool = current
+    vars(graph)["_tms_pool"] = current, device
+    try:
+        routes.begin_capture(graph, device)
+        original(graph, pool, *args, **kw)
+    except BaseException:
+        routes.end_capture(graph)
+        raise
+
+
+def _end_capture(original: _Original, graph: Any) -> None:
+    try:
+        original(graph)
+    except RuntimeError:
+        # torch leaves a failed capture in its pool, and from then on frees no memory at all.
+        if graph in routes.captures:
+            allocator.leave_pool(*vars(graph)["_tms_pool"])
+        raise
+    finally:
+        routes.end_capture(graph)
+
+
+def _register_generator(original: _Original, graph: Any, generator: torch.Generator) -> None:
+    source = routes.state_source(torch.cuda.current_device())
+    with contextlib.nullcontext() if routes.this_thread_captures() else routes.routed(source):
+        original(graph, generator)
+
+
+def _share(original: _Original, storage: torch.UntypedStorage) -> Any:
+    try:
+        return original(storage)
+    except RuntimeError as error:
+        if (segment := registry.segment_at(storage.data_ptr())) is None:
+            raise
+        cause = str(error).partition("\n")[0]
+        raise MemorySaverError(
+            f"cannot send a tensor of tag {segment.tag!r} to another process, because CUDA IPC "
+            f"cannot export memory that can be paused ({cause}). Send a copy that was made inside "
+            "disable()"
+        ) from None
