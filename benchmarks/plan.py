@@ -37,6 +37,7 @@ SUITES = {
         "4,000 tensors of 1 MiB, discarded", ("ours", "upstream", "vllm"), shares_process=True
     ),
     "replay": Suite("Launching a one-kernel CUDA graph", ("ours",), shares_process=True),
+    "allocation": Suite("Making a tensor", ("ours",), shares_process=True),
     "prepared": Suite("The same weights after prepare()", ("ours",)),
     "incompressible": Suite("As many random bytes as the weights", ("ours",)),
     "trainer": Suite("A whole-process trainer, through upstream's API", ("ours", "upstream")),

@@ -100,6 +100,36 @@ def replay(saver: Saver, options: Options, figures: Figures) -> None:
     figures["check seconds"].append(statistics.median(mine - base for base, mine in pairs))
 
 
+def allocation(saver: Saver, options: Options, figures: Figures) -> None:
+    """The host's time for each tensor, and for a cycle that follows allocations."""
+
+    def make(nbytes: int = 1024) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=saver.device)
+
+    def make_in_own_region() -> None:
+        with saver.region("made", "none"):
+            make()
+
+    def each(step: Callable[[], object], count: int) -> float:
+        return timed(lambda: [step() for _ in range(count)]) / count
+
+    count = max(1, 4000 // options.shrink)
+    with saver.region("many", "none"):
+        many = [make(2**20) for _ in range(count)]
+    for _ in measure.repeats(3 * options.repeats):
+        figures["outside any region seconds"].append(each(lambda: make().nbytes, count))
+        figures["in a region of its own seconds"].append(each(make_in_own_region, count // 4 + 1))
+        with saver.region("made", "none"):
+            figures["in an open region seconds"].append(each(lambda: make().nbytes, count))
+            new = each(lambda: make(64 * 2**20), count // 100 + 1)
+        figures["in a new segment of 64 MiB seconds"].append(new)
+        saver.pause("made")
+        saver.resume("made")
+        # With torch's cache in use, so that the pause has to look for dead memory.
+        cycle = timed(lambda: (make(64 * 2**20).nbytes, saver.pause("many"), saver.resume("many")))
+        figures[f"cycle of {len(many):,} tensors after an allocation seconds"].append(cycle)
+
+
 def trained(saver: Saver, options: Options, figures: Figures) -> None:
     """Needs no GPU: the fake driver packs with the reference codec, to the same bytes."""
     from huggingface_hub import snapshot_download
@@ -174,5 +204,9 @@ def _launch(graph: torch.cuda.CUDAGraph, count: int) -> float:
 
 BY_NAME: dict[str, Callable[..., None]] = {
     suite.__name__: suite
-    for suite in (weights, discard, small, replay, prepared, incompressible, disk, scale, trained)
+    for group in [
+        (weights, discard, small, replay, allocation),
+        (prepared, incompressible, disk, scale, trained),
+    ]
+    for suite in group
 }

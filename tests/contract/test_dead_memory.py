@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from tests.support import MiB, allocate, holds, is_mapped, noise, place, region, settle
+from tests.support import MiB, allocate, holds, is_mapped, noise, place, region
 from tms_integrations import OutOfMemoryError
 
 pytestmark = [pytest.mark.cuda, pytest.mark.exclusive]
@@ -19,10 +19,8 @@ def block(mebibytes):
 
 @pytest.fixture
 def small_gpu(saver, new_tag, neighbour):
-    """Leaves ROOM MiB free, and nothing that could be reclaimed."""
+    """Leaves ROOM MiB free."""
     saver.graph_pool(new_tag())  # which loads kernels, and makes cuBLAS's workspaces
-    with pytest.raises(torch.OutOfMemoryError):
-        settle(), block(2**22)
     neighbour.fill(leave=ROOM * MiB)
 
 

@@ -130,6 +130,7 @@ def test_a_disk_that_fills_up_half_way_loses_nothing(saver, tag, tensor, folder,
 
 def test_space_is_reserved_before_the_first_write(saver, tag, tensor):
     calls = []
+    settle()  # freeing an earlier test's backup calls fallocate too
     with (
         intercepted("fallocate", lambda real, *call: calls.append(call[3]) or real(*call)),
         intercepted("pwrite", lambda real, *call: calls.append("write") or real(*call)),

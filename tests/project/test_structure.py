@@ -101,7 +101,7 @@ def test_private_torch_calls_say_where_they_were_checked(path):
         ("ray", {"rlhf"}),
         ("trl", {"trainers"}),
         ("torch_memory_saver", set()),
-        ("ctypes", {"_native", "_torch"}),
+        ("ctypes", {"_native", "_torch", "compat"}),
     ],
 )
 def test_each_outside_module_is_known_in_one_place(module, homes):
