@@ -1,7 +1,5 @@
 """Run a torch call on the CPU, and make its result look as it would on the GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Allocate the real storages for `Held.move()`, and fill them from disk or RAM."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager

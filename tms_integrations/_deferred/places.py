@@ -1,7 +1,5 @@
 """Which storages are deferred. The mark is on the storage, so that every view shares it."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What torch allows a CUDA tensor, restated for tensors that only claim to be one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Exchange the memory under live tensors."""
 
-from __future__ import annotations
-
 import mmap
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ Inside the block tensors keep their own class, because much code tests for it ex
 a subclass of `nn.Parameter` can only be made from a plain tensor.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 from typing import Any

@@ -1,7 +1,5 @@
 """`check_input_liveness`: what a graph uses from outside must still be there at each replay."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 

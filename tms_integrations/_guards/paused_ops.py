@@ -4,8 +4,6 @@ Two torch modes share the work. The dispatch mode sees every operator, those of 
 included. The function mode sees the few Python methods that read memory without an operator.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import inspect

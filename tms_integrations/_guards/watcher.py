@@ -1,7 +1,5 @@
 """A dispatch mode that tells which storages each torch operation reads or writes."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ Each command is a module whose `register(subparsers)` sets `func`. The modules i
 inside `func`, so that `--help`, `run` and `env` start at once.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal

@@ -1,7 +1,5 @@
 """The error by which a command ends with a message and an exit code of its choice."""
 
-from __future__ import annotations
-
 
 class CommandError(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:

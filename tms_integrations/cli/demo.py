@@ -1,7 +1,5 @@
 """`tms-integrations demo`: generate, pause, resume, and generate the same again."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

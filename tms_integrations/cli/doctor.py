@@ -1,7 +1,5 @@
 """`tms-integrations doctor`: will this machine work, and if not, what to do about it."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -11,7 +9,7 @@ import textwrap
 from typing import Any
 
 from tms_integrations import __version__
-from tms_integrations.cli._checks.finding import Finding
+from tms_integrations.cli._checks.verdict import Verdict
 
 _TEXT_COLUMN = 25
 
@@ -34,23 +32,23 @@ def _doctor(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # engines may print as they are imported
         findings = run_checks()
     failing = ("error", "warning") if args.strict else ("error",)
-    passed = not any(finding.status in failing for finding in findings)
+    passed = not any(finding.status in failing for finding in findings.values())
     if args.json:
-        checks = [dataclasses.asdict(finding) for finding in findings]
+        checks = [{"name": name, **dataclasses.asdict(one)} for name, one in findings.items()]
         print(json.dumps({"version": __version__, "ok": passed, "checks": checks}, indent=2))
     else:
         print(_report(findings))
     return 0 if passed else 1
 
 
-def _report(findings: list[Finding]) -> str:
+def _report(findings: dict[str, Verdict]) -> str:
     lines = [f"tms-integrations {__version__}", ""]
-    for finding in findings:
-        lines.append(_wrap(f"{finding.status:<9}{finding.name}", finding.detail))
+    for name, finding in findings.items():
+        lines.append(_wrap(f"{finding.status:<9}{name}", finding.detail))
         if finding.remedy:
             lines.append(_wrap("", f"Remedy: {finding.remedy}"))
-    errors = sum(finding.status == "error" for finding in findings)
-    warnings = sum(finding.status == "warning" for finding in findings)
+    errors = sum(finding.status == "error" for finding in findings.values())
+    warnings = sum(finding.status == "warning" for finding in findings.values())
     return "\n".join([*lines, "", f"{errors} error(s), {warnings} warning(s)"])
 
 

@@ -4,8 +4,6 @@ The real package stays installed. The folder ``overlay`` holds a package of the 
 preload hook under upstream's file names; putting that folder first on the path is all it takes.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

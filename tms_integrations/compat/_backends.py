@@ -1,7 +1,5 @@
 """``cpu_backup_backend``: upstream picks it for each region, and our core for each pause."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Where the overlay is, and the variables that put a new process on it. Imports no torch."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,14 +1,12 @@
 """The checks of `tms-integrations doctor`, in the order of its report."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 
-from tms_integrations.cli._checks.finding import Finding, Verdict, error
+from tms_integrations.cli._checks.verdict import Verdict, error
 
 
-def run_checks() -> list[Finding]:
+def run_checks() -> dict[str, Verdict]:
     from tms_integrations.cli._checks import environment, gpu, host
 
     checks: dict[str, Callable[[], Verdict]] = {
@@ -26,15 +24,14 @@ def run_checks() -> list[Finding]:
         "sglang": partial(environment.engine, "sglang"),
         "vllm": partial(environment.engine, "vllm"),
     }
-    return [_run(name, check) for name, check in checks.items()]
+    return {name: _run(check) for name, check in checks.items()}
 
 
-def _run(name: str, check: Callable[[], Verdict]) -> Finding:
+def _run(check: Callable[[], Verdict]) -> Verdict:
     try:
-        verdict = check()
+        return check()
     except Exception as failure:  # on a broken machine, the other checks matter most
-        verdict = error(
+        return error(
             f"the check could not run: {type(failure).__name__}: {failure}",
             "Fix the errors above. If there are none, reinstall torch and tms-integrations.",
         )
-    return Finding(name, verdict.status, verdict.detail, verdict.remedy)

@@ -1,7 +1,5 @@
 """Checks of environment variables and of the installed engines."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from pathlib import Path
@@ -10,7 +8,7 @@ from tms_integrations import settings
 from tms_integrations._base import rules
 from tms_integrations._native import paths
 from tms_integrations._native import preload as hook
-from tms_integrations.cli._checks.finding import Verdict, error, ok, skipped, warning
+from tms_integrations.cli._checks.verdict import Verdict, error, ok, skipped, warning
 
 
 def allocator() -> Verdict:

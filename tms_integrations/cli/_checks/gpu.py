@@ -1,14 +1,12 @@
 """Checks of torch, the driver and NVRTC. torch is imported late, as it may be what is broken."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from packaging.version import Version
 
 from tms_integrations._base import rules
 from tms_integrations._native import probes
-from tms_integrations.cli._checks.finding import Verdict, error, ok, skipped, warning
+from tms_integrations.cli._checks.verdict import Verdict, error, ok, skipped, warning
 
 _OLDEST_TORCH = "2.11"
 _OLDEST_CUDA = 12

@@ -1,7 +1,5 @@
 """Checks of the places where backups are kept: host memory and the backup folder."""
 
-from __future__ import annotations
-
 import os
 import re
 import resource
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from tms_integrations import settings
 from tms_integrations._native import probes
-from tms_integrations.cli._checks.finding import Verdict, error, gib, ok, warning
+from tms_integrations.cli._checks.verdict import Verdict, error, gib, ok, warning
 
 _SYS = Path("/sys")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

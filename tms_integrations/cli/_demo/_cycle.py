@@ -1,7 +1,5 @@
 """The demo itself: one pause and resume, told step by step."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

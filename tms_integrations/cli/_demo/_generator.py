@@ -1,7 +1,5 @@
 """Greedy decoding with weights, KV cache and CUDA graph in pausable regions."""
 
-from __future__ import annotations
-
 import warnings
 
 import torch

@@ -1,7 +1,5 @@
 """A Hugging Face causal language model with a KV cache at fixed addresses."""
 
-from __future__ import annotations
-
 import inspect
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """What the demo needs from a language model."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 import torch

@@ -1,7 +1,5 @@
 """A small transformer with seeded random weights, so that the demo downloads nothing."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 from torch.nn import functional

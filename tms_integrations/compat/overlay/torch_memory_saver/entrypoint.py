@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from tms_integrations import settings
@@ -91,10 +91,8 @@ class TorchMemorySaver:
         ):
             yield
 
-    @contextmanager
-    def disable(self) -> Iterator[None]:
-        with self._ours.disable():
-            yield
+    def disable(self) -> AbstractContextManager[None]:
+        return self._ours.disable()
 
     def pause(self, tag: str | None = None) -> None:
         self._ensure_initialized()

@@ -1,7 +1,5 @@
 """Finding the hook, and setting a variable for the length of a block."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from tms_integrations._native.preload import change_env as change_env

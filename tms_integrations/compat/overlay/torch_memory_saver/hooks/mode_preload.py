@@ -1,7 +1,5 @@
 """Preloading the hook into child processes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,23 +1,11 @@
 """The result of one check."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Literal["ok", "skipped", "warning", "error"]
-    detail: str
-    remedy: str | None
-
-
-@dataclass(frozen=True)
 class Verdict:
-    """A finding without its name, which the table of checks supplies."""
-
     status: Literal["ok", "skipped", "warning", "error"]
     detail: str
     remedy: str | None = None
