@@ -79,10 +79,10 @@ def pause_async(plan: Plan, *, options: Options | None = None) -> "Future[None]"
     declare(*plan)
     checks.require_no_upstream_hook()
     checks.require_no_capture("pause")
-    pools.trim(*plan)  # in the background, this could break another thread's capture
+    reclaim.trim()  # now, before the caller goes on to fill torch's cache again
     record_pause_site(plan)
 
-    def work() -> None:
+    def work(_: claims.Claim) -> None:
         wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
         with _recorded("pause", wanted):
             claims.require_closed(wanted)
@@ -112,6 +112,8 @@ def resume_async(
     declare(*tags)
     timeout = arguments.timeout(timeout)
     checks.require_no_capture("resume")
+    if any(map(paused_flag, tags)):
+        reclaim.trim()  # now, before the caller goes on to fill torch's cache again
     work = functools.partial(_resume, tags, timeout, None, options)
     return claims.run_in_background(tags, work, may_wait=True)
 
@@ -133,7 +135,8 @@ def _resume(
     with _recorded("resume", paused):
         for attempt in itertools.count():
             try:
-                reclaim.trim()  # so that what was freed during the pause is not mapped again
+                if attempt or claim.thread:  # resume_async has just done it
+                    reclaim.trim()  # so that what was freed during the pause is not mapped again
                 if claim.thread is None:  # in the background, where no bar is shown
                     return call(None)
                 return run_with_progress(f"resume {quoted(paused)}", call, progress)

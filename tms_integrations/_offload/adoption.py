@@ -95,7 +95,6 @@ def _reallocate_all(
 ) -> list[Storage]:
     """Removes from `waiting` what it has adopted, and returns the rest."""
     devices = {storage.device for storage in waiting if storage.device.type == "cuda"}
-    old_tags = {one.tag for storage in waiting if (one := _memory.segment_at(storage.data_ptr()))}
     for device in devices:
         torch.cuda.synchronize(device)  # other streams may be writing
     _memory.trim()
@@ -110,7 +109,7 @@ def _reallocate_all(
         untrimmed += storage.nbytes()
         del storage
         if untrimmed >= _TRIM_BYTES or not queue:
-            _memory.trim(*old_tags)
+            _memory.trim()
             untrimmed = 0
     for device in devices:
         torch.cuda.synchronize(device)
