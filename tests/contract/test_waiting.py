@@ -3,13 +3,16 @@
 import contextlib
 import os
 import signal
+import time
 from concurrent import futures
 
 import pytest
+import torch
 
 from tests.contract.test_progress import SIZE, slow_disk
 from tests.support import MiB, allocate, holds, is_mapped, noise, place
 from tms_integrations import MemorySaverError, OutOfMemoryError
+from tms_integrations._memory import reclaim
 from tms_integrations._native import transfers
 
 pytestmark = pytest.mark.timeout(180)
@@ -141,3 +144,52 @@ class TestAResumeThatWaitsForRoom:
             {ending}
         """
         assert run_python(code, check=False, timeout=100).stdout == "False\n"
+
+
+@pytest.mark.cuda
+def test_ctrl_c_around_a_cuda_region_leaves_the_thread_outside_it(run_python):
+    run_python("""
+        import random, signal, time
+        from tests.support import *
+        from tms_integrations import torch_memory_saver as saver
+
+        allocate(saver, "a", "cuda", 100)
+        gc.freeze()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    with saver.region("a"):
+                        torch.empty(100, device="cuda")
+                        torch.cuda.empty_cache()
+                time.sleep(0.01)
+            except KeyboardInterrupt:
+                pass
+            gc.collect()  # a `with` that was cut short ends when its frames go
+            inside = allocate(saver, "a", "cuda", 100, keep="none")
+            outside = torch.empty(100, device="cuda")
+            saver.pause("a")
+            assert is_mapped(outside) and not is_mapped(inside)
+            saver.resume("a")
+            del inside
+    """)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt(), SystemExit(143)], ids=repr)
+def test_an_interrupt_during_an_allocation_is_not_lost(saver, tag, monkeypatch, interrupt):
+    interrupts = [interrupt]
+
+    def reclaim_interrupted(nbytes):
+        if interrupts:
+            raise interrupts.pop()
+        return False
+
+    monkeypatch.setattr(reclaim, "for_allocation", reclaim_interrupted)
+    with pytest.raises(type(interrupt)) as caught:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            allocate(saver, tag, "cuda", 2**42)
+        for _ in range(6000):
+            time.sleep(0.01)
+    assert caught.value.args == interrupt.args

@@ -17,6 +17,7 @@ _ROOM_ALLOWED = 32 * 2**20
 # torch rounds a segment up by at most this.
 _ROUNDING = 20 * 2**20
 _LOCK_SECONDS = 5
+_holds_lock = pools.lock._is_owned  # type: ignore[attr-defined]
 
 
 def trim(*, thorough: bool = False) -> None:
@@ -28,9 +29,11 @@ def trim(*, thorough: bool = False) -> None:
         return
     # A signal handler or a finalizer can get here while the thread that it interrupted is half way
     # through changing the pools, and may then be waiting for a thread that gets here.
-    if pools.lock._is_owned() or not pools.lock.acquire(timeout=_LOCK_SECONDS):  # type: ignore[attr-defined]
+    if _holds_lock():
         return
     try:
+        if not pools.lock.acquire(timeout=_LOCK_SECONDS):
+            return
         if routes.captures:  # freeing waits for the device, which would invalidate them
             return
         routes.leave_all()
@@ -41,7 +44,8 @@ def trim(*, thorough: bool = False) -> None:
         pools.free_unused(0 if thorough else _ROOM_ALLOWED)
         routes.enter()
     finally:
-        pools.lock.release()
+        if _holds_lock():
+            pools.lock.release()
 
 
 def for_allocation(nbytes: int) -> bool:

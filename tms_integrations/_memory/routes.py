@@ -50,11 +50,19 @@ def enter() -> None:
         innermost = _thread.detours | {route.device: route for route in _thread.stack}
         for route in innermost.values():
             if route.source is not None and route not in _entered:
-                _entered[route] = pool = pools.take(route.source)
-                allocator.enter_pool(pool.id, route.device)
-                if graph := _captured_graph():
-                    pool.graphs.add(graph)
+                _enter(route, route.source)
         shim.up_to_date(bool(innermost))
+
+
+def _enter(route: Route, source: Source) -> None:
+    try:
+        _entered[route] = pool = pools.take(source)
+        if graph := _captured_graph():
+            pool.graphs.add(graph)
+        allocator.enter_pool(pool.id, route.device)
+    except BaseException:  # Ctrl-C
+        _leave(route)
+        raise
 
 
 def _leave(route: Route) -> None:
@@ -75,24 +83,29 @@ def open_route(device: int, source: Source | None, key: object) -> None:
     enter()
 
 
-def close(key: object) -> None:
-    """End this thread's routes that have this key."""
+def close(key: object, stack: list[Route] | None = None) -> None:
+    """End the routes that have this key, in this thread's stack or in the one that is given."""
+    stack = _thread.stack if stack is None else stack
     with lock:
-        for route in [route for route in _thread.stack if route.key == key]:
+        for route in [route for route in stack if route.key == key]:
             _leave(route)
-            _thread.stack.remove(route)
+            stack.remove(route)
         enter()
 
 
 @contextlib.contextmanager
 def routed(source: Source) -> Iterator[None]:
     """Inside, this thread's tensors on the source's device come from one of its pools."""
-    key = object()
+    key, stack = object(), _thread.stack  # the garbage collector may end the block on any thread
     try:
-        open_route(source.device, source, key)
-        yield
-    finally:
-        close(key)
+        try:
+            open_route(source.device, source, key)
+            yield
+        finally:
+            close(key, stack)
+    except BaseException:  # Ctrl-C may have cut `close` short
+        close(key, stack)
+        raise
 
 
 def state_source(device: int) -> Source:
