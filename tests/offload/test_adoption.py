@@ -108,6 +108,8 @@ def test_bad_arguments(tag, new_tag):
         offload()
     with pytest.raises(TypeError, match="not generator"):
         offload(model.parameters())
+    with pytest.raises(TypeError, match="TorchScript"):
+        offload(torch.jit.ScriptModule())
     with pytest.raises(TypeError, match="tag"):
         offload(model, tag=None)
     trainer = offload(model, tag=tag)

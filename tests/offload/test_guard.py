@@ -14,6 +14,7 @@ from tests.support import holds, is_mapped
 from tms_integrations import BackupError, OutOfMemoryError, PausedMemoryError, offload
 from tms_integrations._native import transfers
 from tms_integrations._offload import state_of
+from tms_integrations._torch.tensors import storages_in
 
 USES = {
     "forward": lambda model, _: training.backward(model, 0),
@@ -114,6 +115,31 @@ def test_the_state_arrives_after_resume_returns_and_its_first_use_waits(saver, t
         FIRST_USES[use](optimizer, state)
         assert saver.stats()[f"{tag}.optimizer"].state == "active"
     assert type(state) is torch.Tensor and holds(state, data)
+
+
+UNSEEN_USES = {
+    "asarray": lambda state: torch.asarray(state, copy=True),
+    "as_subclass": lambda state: state.as_subclass(torch.Tensor).clone(),
+    "set_": lambda state: torch.empty(0, device=state.device).set_(state).clone(),
+    "to_dlpack": torch.utils.dlpack.to_dlpack,
+}
+
+
+@pytest.mark.parametrize("use", UNSEEN_USES)
+def test_a_use_that_python_cannot_see_raises_until_the_state_has_arrived(known, use):
+    trainer, _, _, state, data = known
+    address = state.data_ptr()
+    trainer.pause()
+    threads = set(threading.enumerate())
+    with held_up("resume"):
+        trainer.resume()
+        (transfer,) = set(threading.enumerate()) - threads
+        with pytest.raises(RuntimeError, match="is being copied"):
+            UNSEEN_USES[use](state)
+        assert not list(storages_in(state))  # so a search of all tensors does not trip over it
+    transfer.join()
+    UNSEEN_USES[use](state)
+    assert state.data_ptr() == address and holds(state, data)
 
 
 @pytest.mark.parametrize("way", ["view", "dlpack", "capturable", "replaced"])

@@ -50,7 +50,7 @@ class Guard:
         self._hooks += [one.register_forward_pre_hook(hook, prepend=True) for one in modules]
 
     def take_down(self) -> None:
-        for tensor in self._guarded():
+        for tensor in self.tensors():
             tensor.__class__ = type(tensor).__bases__[0]
         for hook in self._hooks:
             hook.remove()
@@ -59,11 +59,11 @@ class Guard:
     def covers(self, storages: Collection[torch.UntypedStorage]) -> bool:
         """Whether guarded tensors are the only way to these storages: no view, no C++ holder."""
         with modes.no_torch_function():
-            tensors = filter(holders.held_only_by_python, self._guarded())
+            tensors = filter(holders.held_only_by_python, self.tensors())
             counts = Counter(map(own_storage, tensors))
         return all(counts[storage] == holders.tensor_count(storage) for storage in storages)
 
-    def _guarded(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[torch.Tensor]:
         alive = (reference() for reference in self._tensors)
         return [one for one in alive if one is not None and hasattr(one, "_tms_guard")]
 

@@ -65,7 +65,7 @@ def offload(*things: Thing, tag: str = "trainer") -> Offloaded:
         An object with `pause()` and `resume()`.
 
     Raises:
-        TypeError: A thing is none of those kinds.
+        TypeError: A thing is none of those kinds, or is a TorchScript module.
         ValueError: There is no thing, or one is offloaded under another tag already.
         PausedMemoryError: The tag is paused, or a tensor lies in another tag that is.
     """
@@ -96,5 +96,9 @@ def _checked(thing: object) -> Thing:
         raise TypeError(
             f"offload() takes modules, optimizers and tensors, not {type(thing).__name__}. "
             "Unpack a collection of them with *"
+        )
+    if isinstance(thing, torch.jit.ScriptModule):
+        raise TypeError(
+            "offload() cannot stop a TorchScript module from running while it is paused"
         )
     return thing

@@ -1,15 +1,25 @@
 """One of a trainer's two tags: the model's, or that of the optimizer's state."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 
 import torch
 
 from tms_integrations import _memory
 from tms_integrations._offload import adoption
 from tms_integrations._offload.guard import Guard
+from tms_integrations._torch import holders
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError, PausedMemoryError
+
+
+def _failed(future: "Future[None]") -> bool:
+    """Waits for it."""
+    try:
+        return future.exception() is not None
+    except CancelledError:
+        return True
 
 
 class Part:
@@ -19,6 +29,8 @@ class Part:
         self.leaving = False  # the transfer in the background is a pause
         self._future: Future[None] | None = None
         self._redo: Callable[[], None] | None = None
+        self._detour: holders.Detour | None = None
+        self._lock = threading.RLock()  # the transfer's thread ends the detour too
         # Storages that did not fit into the tag on a full GPU. They spend this pause as plain
         # copies in host memory, and the resume allocates them in the tag.
         self.parked: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -28,19 +40,37 @@ class Part:
     ) -> None:
         """Start a transfer. If it fails, `finish` calls `redo` to do it in the foreground."""
         self._future, self._redo, self.leaving = None, redo, leaving
+        message = f"the tag {self.tag!r} is being copied. Use tensor.detach(), which waits for that"
+        detour = self._detour = holders.Detour(self.guard.tensors(), message)
+        detour.begin()
+
+        def end_detour(future: "Future[None]") -> None:
+            with self._lock:
+                if self._detour is detour and not _failed(future):
+                    detour.end()
+
         self._future = background()
+        self._future.add_done_callback(end_detour)
 
     def finish(self, *, retry: bool = True) -> None:
         """Wait for the transfer in the background, if there is one."""
         future, redo = self._future, self._redo
+        if redo is None:
+            return
         try:
             # Without a future, Ctrl-C came as the transfer started, and `redo` waits for it.
-            if redo and (future is None or (future.exception() and retry)):
+            if future is None or (_failed(future) and retry):
                 redo()
         except MemorySaverError:
-            self._future, self._redo, self.leaving = None, None, False
+            self._forget_transfer()
             raise
-        self._future, self._redo, self.leaving = None, None, False
+        self._forget_transfer()
+
+    def _forget_transfer(self) -> None:
+        with self._lock:
+            if self._detour:
+                self._detour.end()
+            self._future, self._redo, self._detour, self.leaving = None, None, None, False
 
     @property
     def paused(self) -> bool:

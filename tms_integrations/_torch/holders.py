@@ -1,7 +1,8 @@
 """Who refers to a storage, and pointing them at another. Checked on torch 2.11 and 2.14."""
 
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 
@@ -56,3 +57,34 @@ def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         torch._C._set_conj(twin, tensor.is_conj())
         torch._C._set_neg(twin, tensor.is_neg())
         tensor.data = twin
+
+
+class Detour:
+    """Points tensors at a storage that raises RuntimeError when anything asks for its address.
+
+    That stops what no Python override sees, such as `torch.tensor(x)` or a C++ extension.
+    torch 2.11 cannot take the mark off a storage again, so it is not put on the real ones.
+    """
+
+    def __init__(self, tensors: Iterable[torch.Tensor], message: str) -> None:
+        with no_torch_function():
+            self._pairs = [(one, one.data) for one in tensors if own_storage(one) is not None]
+        self._message = message
+
+    def begin(self) -> None:
+        storages: dict[torch.device, Any] = {}
+        for tensor, alias in self._pairs:
+            if alias.device not in storages:
+                storages[alias.device] = torch._C._construct_storage_from_data_pointer(
+                    alias.data_ptr(), alias.device, 2**62
+                )
+            point_at(tensor, storages[alias.device])
+        for storage in storages.values():
+            storage._tms_unreadable = True
+            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, self._message)
+
+    def end(self) -> None:
+        """Any thread may call this, also more than once."""
+        with no_torch_function():
+            for tensor, alias in self._pairs:
+                tensor.data = alias

@@ -28,9 +28,12 @@ def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
 
 
 def own_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """The tensor's storage, or None if it is sparse or a wrapper of other tensors."""
+    """The tensor's storage, or None if it is sparse, a wrapper of other tensors, or detoured."""
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return None if wrapper or not torch._C._has_storage(tensor) else tensor.untyped_storage()
+    if wrapper or not torch._C._has_storage(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    return None if hasattr(storage, "_tms_unreadable") else storage  # see holders.Detour
 
 
 def storages_in(value: object) -> Iterator[torch.UntypedStorage]:
