@@ -5,10 +5,15 @@
 The engine runs as `sgl.Engine` or `vllm.LLM`. Both ways are timed from a serving engine to a
 serving engine with no stale cache. The tensor-by-tensor way uses one update session and drops the
 cache once. Every push changes every weight, and both ways have to lead to the same output.
+
+The cost of verifying is timed on the push inside a step, once the weights are resumed: onto
+dropped weights with verification, and onto kept weights as if the engine had no plugin. The time
+that the worker spends on its markers at the release and the resume is added to the first.
 """
 
 import argparse
 import base64
+import dataclasses
 import json
 import os
 import pickle
@@ -41,7 +46,7 @@ def running(name: str, size: str) -> Iterator[tuple[Any, str]]:
             os.environ.update(launch.sglang_environment(folder))
             import sglang
 
-            args = {"max_total_tokens": 2048, "enable_weights_cpu_backup": False}
+            args = {"max_total_tokens": 2048}
             with sglang.Engine(
                 model_path=model, load_format="dummy", **launch.SGLANG_ARGS | args
             ) as engine:
@@ -131,8 +136,39 @@ def measure(
         "bytes": sum(tensor.nbytes for tensor in weights.values()),
         "largest_tensor_bytes": max(tensor.nbytes for tensor in weights.values()),
         "seconds": seconds,
+        "verification_seconds": measure_verification(engine, weights, 2 + 3 * repeats),
         "extra_trainer_bytes": extra,
     }
+
+
+def measure_verification(engine: Any, weights: Weights, repeats: int) -> dict[str, list[float]]:
+    verified, unverified = Rollout(engine), Rollout(engine)
+    replica: Any = unverified._replicas[0]
+    replica.traits = dataclasses.replace(replica.traits, verifies=False)
+    replica.client._has_plugin = False
+
+    def marker_seconds() -> float:
+        client: Any = verified._replicas[0].client
+        return float(client.reports()[0]["weights"]["marker_seconds"])
+
+    def timed_push(rollout: Rollout) -> float:
+        start = time.perf_counter()
+        rollout.update_weights(weights)
+        seconds = time.perf_counter() - start
+        rollout.resume_memory_occupation()
+        return seconds
+
+    samples: dict[str, list[float]] = {"unverified": [], "verified": [], "markers": []}
+    for _ in range(repeats):
+        unverified.release_memory_occupation()
+        unverified.resume_memory_occupation("weights")
+        samples["unverified"].append(timed_push(unverified))
+        before = marker_seconds()
+        verified.release_memory_occupation(keep_weights=False)
+        verified.resume_memory_occupation("weights")
+        samples["verified"].append(timed_push(verified))
+        samples["markers"].append(marker_seconds() - before)
+    return samples
 
 
 def table(run: dict[str, Any]) -> str:
@@ -148,6 +184,13 @@ def table(run: dict[str, Any]) -> str:
         times = " | ".join(f"{each * 1000:.0f} ms" for each in (samples[0], median, max(samples)))
         extra = run["extra_trainer_bytes"][way] >> 20
         lines.append(f"| {way} | {times} | {baseline / median:.1f}x | {extra} MiB |")
+    ms = {way: 1000 * statistics.median(each) for way, each in run["verification_seconds"].items()}
+    cost = (ms["verified"] + ms["markers"]) / ms["unverified"] - 1
+    lines += [
+        "",
+        f"A step's push: {ms['unverified']:.0f} ms unverified, {ms['verified']:.0f} ms verified, "
+        f"and {ms['markers']:.0f} ms for the markers. Verifying adds {cost:.1%}.",
+    ]
     return "\n".join(lines)
 
 

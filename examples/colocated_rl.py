@@ -40,8 +40,9 @@ def train(
     prompts = [tokenizer.encode(text) for text in PROMPTS]
 
     for _ in range(steps):
-        batch = [prompt for prompt in prompts for _ in range(SAMPLES)]
-        samples = rollout.generate(batch, max_new_tokens=NEW_TOKENS, temperature=1, ignore_eos=True)
+        samples = rollout.generate(
+            prompts, max_new_tokens=NEW_TOKENS, n=SAMPLES, temperature=1, ignore_eos=True
+        )
 
         with rollout.step(model):
             saver.resume("trainer")

@@ -149,6 +149,9 @@ class SGLangServer(Server):
     def change_weights(self):
         self.post("/weights_checker", action="reset_tensors")
 
+    def draft_checksum(self):
+        return self.post("/weights_checker", action="checksum", selector="draft")["ranks"]
+
     def stats(self):
         return json.loads(self.request("/server_info"))["internal_states"][0]["memory_saver"]
 
@@ -179,6 +182,9 @@ class VllmServer(Server):
 
     def change_weights(self):
         self.rpc("negate_weights")
+
+    def draft_checksum(self):
+        return self.rpc("draft_checksum")
 
     def stats(self):
         return self.rpc("memory_saver_stats")

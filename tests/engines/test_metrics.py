@@ -12,7 +12,7 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
     script = """
         import contextlib, logging, os, torch
         from tms_integrations import errors, torch_memory_saver
-        from tms_integrations._engines.plugin.memory import EngineMemory
+        from tms_integrations._engines.plugin.memory import EngineMemory, Release
 
         memory = EngineMemory("an engine", "dp0-rank0", logging.getLogger())
         with torch_memory_saver.region(tag='we"ights', device="cpu"):
@@ -20,11 +20,11 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
         folder = os.environ["TMS_DISK_BACKUP_DIR"]
         os.environ["TMS_DISK_BACKUP_DIR"] = __file__ + "/folder"
         with contextlib.suppress(errors.BackupError):
-            memory.release({'we"ights': "disk"})
+            memory.release(Release({'we"ights': "disk"}))
         os.environ["TMS_DISK_BACKUP_DIR"] = folder
-        memory.release({'we"ights': "disk"})
+        memory.release(Release({'we"ights': "disk"}))
         memory.resume(['we"ights'])
-        memory.release({'we"ights': "disk"})
+        memory.release(Release({'we"ights': "disk"}))
         memory.report()
     """
     run_python(script, {"PROMETHEUS_MULTIPROC_DIR": shared})

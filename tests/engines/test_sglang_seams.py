@@ -1,6 +1,7 @@
 """The plugin inside the real SGLang's loader, handlers and request types, with no model running."""
 
 import asyncio
+import dataclasses
 import gc
 import logging
 import os
@@ -90,8 +91,8 @@ class Engine:
 @pytest.fixture
 def engine(srt, fake, monkeypatch):
     monkeypatch.setenv("TMS_RESUME_TIMEOUT", "0")
-    gc.collect()  # Earlier tests' engines would count towards the tags.
     engine = Engine(srt)
+    gc.collect()  # Earlier tests' engines would count towards the tags.
     yield engine
     monkeypatch.undo()
     fake.set_neighbour(0)
@@ -105,17 +106,6 @@ def paused(saver):
 
 def leave_free(fake, nbytes):
     fake.set_neighbour(torch.cuda.mem_get_info()[0] - nbytes)
-
-
-def another_rank_says(monkeypatch, *verdicts):
-    """The first answers of a second rank. After them it agrees."""
-    from tms_integrations.sglang import _scheduler
-
-    left = iter(verdicts)
-    monkeypatch.setattr(_scheduler, "get_parallel", lambda: SimpleNamespace(tp_size=2, pp_size=1))
-    monkeypatch.setattr(
-        _scheduler, "control_request_all_gather_object", lambda ours: [ours, next(left, None)]
-    )
 
 
 @pytest.fixture
@@ -167,6 +157,26 @@ def test_a_missing_seam_is_refused_loudly(srt, undecided, monkeypatch, caplog):
     assert undecided() is None
     assert "get_internal_state" in caplog.text and "SGLang 1.0" in caplog.text
     assert srt.scheduler.SchedulerWeightUpdaterManager.release_memory_occupation is release
+
+
+@pytest.mark.parametrize("cause", ["switch", "target"])
+def test_with_the_switch_off_or_a_target_missing_nothing_is_patched(
+    srt, monkeypatch, caplog, cause
+):
+    from sglang.srt.managers.communicator import FanOutCommunicator
+    from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
+
+    from tms_integrations.sglang import _plugin
+
+    support, missing = plugin._SUPPORT, "sglang.srt.managers.scheduler:Scheduler.renamed"
+    if cause == "switch":
+        monkeypatch.setenv("TMS_PLUGIN", "0")
+    else:
+        support = dataclasses.replace(support, targets=(*support.targets, missing))
+    before = TorchMemorySaverAdapter.create, FanOutCommunicator.queueing_call
+    _plugin.register(support)
+    assert (TorchMemorySaverAdapter.create, FanOutCommunicator.queueing_call) == before
+    assert (missing in caplog.text) == (missing in support.status().reason) == (cause == "target")
 
 
 def test_the_shared_graph_pool_is_ours_and_survives(engine, saver):
@@ -252,6 +262,17 @@ def test_a_full_gpu_is_reported_and_a_retry_works(engine, saver, fake):
     assert engine.model.intact() == EVERYTHING
 
 
+def test_the_rust_front_end_is_sent_a_failed_resume_as_an_error(srt, engine, fake):
+    scheduler, request = mock.Mock(), srt.io.ResumeMemoryOccupationReqInput(rid="7")
+    engine.release()
+    leave_free(fake, 0)
+    reply = engine.updater.resume_memory_occupation(request)
+    srt.scheduler.Scheduler.send_control_output(scheduler, reply, request)
+    scheduler.rust_server.push_control_output.assert_not_called()
+    rid, message = scheduler.rust_server.server.push_error.call_args.args
+    assert rid == "7" and "OutOfMemoryError" in message
+
+
 def test_a_resume_waits_for_memory(engine, fake, monkeypatch):
     monkeypatch.setenv("TMS_RESUME_TIMEOUT", "60")
     engine.release()
@@ -261,35 +282,12 @@ def test_a_resume_waits_for_memory(engine, fake, monkeypatch):
     assert engine.model.intact() == EVERYTHING
 
 
-def test_a_pipeline_stage_waits_beyond_the_timeout(engine, fake, monkeypatch):
-    from tms_integrations.sglang import _scheduler
-
-    monkeypatch.setattr(_scheduler, "get_parallel", lambda: SimpleNamespace(tp_size=1, pp_size=2))
+def test_a_rank_that_the_others_cannot_hear_waits_beyond_the_timeout(engine, fake, monkeypatch):
+    monkeypatch.setattr("tms_integrations.sglang._ranks.is_control_broadcast_local", lambda: True)
     engine.release()
     leave_free(fake, 0)
     threading.Timer(1.5, fake.set_neighbour, [0]).start()
     engine.resume()
-    assert engine.model.intact() == EVERYTHING
-
-
-def test_a_resume_that_fails_on_another_rank_is_undone_here(engine, saver, monkeypatch):
-    engine.release()
-    released = paused(saver)
-    another_rank_says(monkeypatch, "OutOfMemoryError: rank 1 is full")
-    with pytest.raises(errors.OutOfMemoryError, match="rank 1 is full"):
-        engine.resume()
-    assert paused(saver) == released
-    engine.resume()
-    assert engine.model.intact() == EVERYTHING
-
-
-def test_a_release_that_fails_on_another_rank_is_undone_here(engine, saver, monkeypatch):
-    another_rank_says(monkeypatch, "BackupError: rank 1 has no room")
-    drops = saver.stats()["kv_cache"].pauses
-    reply = engine.release()
-    assert saver.stats()["kv_cache"].pauses == drops
-    assert not reply.success and "rank 1 has no room" in reply.message
-    assert paused(saver) == engine.updater.offload_tags == set()
     assert engine.model.intact() == EVERYTHING
 
 
@@ -336,8 +334,6 @@ def test_a_tensor_that_cannot_be_loaded_is_answered(srt, engine, monkeypatch):
 
     load.side_effect, load.return_value = None, (True, "Success")
     assert engine.updater.update_weights_from_tensor(request).success
-    another_rank_says(monkeypatch, "KeyError: rank 1")
-    assert not engine.updater.update_weights_from_tensor(request).success
 
 
 def test_server_info_carries_the_table(srt, engine):

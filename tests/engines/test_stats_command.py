@@ -10,13 +10,13 @@ from tms_integrations import cli
 
 REPORTS = [{"worker": f"dp0-rank{rank}", "table": f"table {rank}", "tags": {}} for rank in (0, 1)]
 SGLANG = {
-    "/model_info": {},
-    "/server_info": {"internal_states": [{"memory_saver": report} for report in REPORTS]},
+    "/model_info": {"model_path": "model"},
+    "/server_info": {"internal_states": [{"memory_saver": {"ranks": REPORTS}}]},
 }
 VLLM = {
     "/is_sleeping": {"is_sleeping": False},
-    "/metrics": "tms_untagged_bytes 0",
-    "/collective_rpc": {"results": REPORTS},
+    "__dir__": {"results": [["memory_saver_command"]] * 2},
+    "memory_saver_stats": {"results": REPORTS},
 }
 
 
@@ -27,13 +27,14 @@ def serve():
     def serve(routes, key=None):
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                status = 200 if self.path in routes else 404
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                route = json.loads(body)["method"] if body else self.path
+                status = 200 if route in routes else 404
                 if key and self.headers.get("Authorization") != f"Bearer {key}":
                     status = 401
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps(routes.get(self.path)).encode())
+                self.wfile.write(json.dumps(routes.get(route)).encode())
 
             do_POST = do_GET
 
@@ -65,7 +66,7 @@ def test_json(serve, capsys):
     ("routes", "key", "hint"),
     [
         (SGLANG | {"/server_info": {"internal_states": [{}]}}, None, "--enable-memory-saver"),
-        (VLLM | {"/metrics": "vllm:other 1"}, None, "--enable-memory-saver"),
+        (VLLM | {"__dir__": {"results": [["sleep"]]}}, None, "--enable-memory-saver"),
         ({}, None, "VLLM_SERVER_DEV_MODE=1"),
         (SGLANG, "k", "401"),
     ],

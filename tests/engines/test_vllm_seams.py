@@ -1,5 +1,6 @@
 """The plugin inside the real vLLM's worker, executor and server, with no model running."""
 
+import dataclasses
 import logging
 import threading
 from types import SimpleNamespace
@@ -74,7 +75,9 @@ def worker(fake, monkeypatch):
             worker.cache = worker.values.cuda()
     with pool("workspace"):
         worker.scratch = torch.empty(MIB, device="cuda")
-    worker.model_runner = SimpleNamespace(model=worker.model, get_draft_model=lambda: None)
+    worker.model_runner = SimpleNamespace(
+        model=worker.model, get_model=lambda: worker.model, get_draft_model=lambda: None
+    )
     yield worker
     monkeypatch.undo()
     fake.set_neighbour(0)
@@ -126,28 +129,6 @@ def add_extensible_cache(worker, nbytes):
     return cache
 
 
-def executor_of(*workers):
-    from vllm.v1.executor.abstract import Executor
-
-    class Direct(Executor):
-        _init_executor = check_health = __init__ = lambda self: None
-
-        def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
-            try:
-                return [
-                    method(each, *args) if callable(method) else getattr(each, method)(**kwargs)
-                    for each in workers
-                ]
-            except Exception as error:
-                pytest.fail(f"vLLM would leave replies unread after {error!r}")
-
-    executor = Direct()
-    executor.model_config = workers[0].model_config
-    executor.parallel_config = SimpleNamespace(world_size=len(workers))
-    executor.sleeping_tags = set()
-    return executor
-
-
 def test_our_allocator_has_all_of_vllms_interface(worker):
     from vllm.device_allocator.cumem import CuMemAllocator
 
@@ -194,6 +175,24 @@ def test_another_release_is_refused_with_a_warning(monkeypatch, log):
     assert not log.records
     assert "sleep" not in vars(start_worker())
     assert "vLLM 0.99.0" in log.text and "0.25.x to 0.35.x" in log.text
+
+
+@pytest.mark.parametrize("cause", ["switch", "target"])
+def test_with_the_switch_off_or_a_target_missing_nothing_is_patched(monkeypatch, log, cause):
+    from vllm.v1.executor.abstract import Executor
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from tms_integrations.vllm import _plugin
+
+    support, missing = plugin._SUPPORT, "vllm.v1.worker.gpu_worker:Worker.renamed"
+    if cause == "switch":
+        monkeypatch.setenv("TMS_PLUGIN", "0")
+    else:
+        support = dataclasses.replace(support, targets=(*support.targets, missing))
+    before = Executor.sleep, WorkerWrapperBase.init_device
+    _plugin.register.__wrapped__(support)
+    assert (Executor.sleep, WorkerWrapperBase.init_device) == before
+    assert (missing in log.text) == (missing in support.status().reason) == (cause == "target")
 
 
 def test_a_mistyped_variable_stops_the_launch(monkeypatch):
@@ -343,29 +342,6 @@ def test_a_neighbour_that_takes_more_than_we_free_fails_no_sleep(worker, saver, 
     assert paused(saver) == TAGS
 
 
-def test_a_wake_that_fails_on_another_worker_is_undone_here(worker, saver):
-    other = mock.Mock()
-    other.sleep.return_value = None
-    executor = executor_of(worker, other)
-    executor.sleep(1)
-    other._memory_saver.take_memory.side_effect = [errors.OutOfMemoryError("no room"), None]
-    with pytest.raises(errors.MemorySaverError, match="Worker 1: OutOfMemoryError: no room"):
-        executor.wake_up()
-    assert executor.is_sleeping and paused(saver) == TAGS
-    executor.wake_up()
-    assert not executor.is_sleeping and worker.model.intact() == EVERYTHING
-
-
-def test_a_sleep_that_fails_on_another_worker_can_be_woken_from(worker, saver):
-    other = mock.Mock()
-    other.sleep.side_effect = errors.BackupError("no room")
-    executor = executor_of(worker, other)
-    with pytest.raises(errors.MemorySaverError, match="wake the engine"):
-        executor.sleep(1)
-    executor.wake_up()
-    assert paused(saver) == set() and worker.model.intact() == EVERYTHING
-
-
 def test_shutdown_gives_memory_back_and_another_engine_can_start(worker, saver):
     worker.sleep(1)
     del worker.cache
@@ -379,18 +355,23 @@ def test_the_servers_metrics_include_the_workers(worker):
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
     from vllm.entrypoints.serve import instrumentator
+    from vllm.v1.engine.async_llm import AsyncLLM
 
     async def ask_all(utility, method, *_):
         return [[getattr(worker, method)()]]
 
     app = FastAPI()
     app.state.args = SimpleNamespace(enable_sleep_mode=True, enable_offline_docs=False)
-    app.state.engine_client = mock.Mock(**{"engine_core.call_utility_all_async": ask_all})
+    app.state.engine_client = object.__new__(AsyncLLM)
+    app.state.engine_client.engine_core = mock.Mock(call_utility_all_async=ask_all)
     instrumentator.register_instrumentator_api_routers(app)
     line = 'tms_tag_paused{tag="weights",worker="dp0-rank0"} '
     with TestClient(app) as client:
         assert line + "0.0" in client.get("/metrics").text
-        worker.sleep(1)
+        assert 'tms_weights_valid{worker="dp0-rank0"} 1.0' in client.get("/metrics").text
+        worker.sleep(2)
         assert line + "1.0" in client.get("/metrics").text
+        assert 'tms_weights_valid{worker="dp0-rank0"} 0.0' in client.get("/metrics").text
+        assert 'tms_undefined_parameters{worker="dp0-rank0"} 2.0' in client.get("/metrics").text
         del worker.memory_saver_stats
         assert line + "1.0" in client.get("/metrics").text

@@ -21,6 +21,9 @@ class Probe:
     def wake_allocator(self):
         _allocator().wake_up()
 
+    def draft_checksum(self):
+        return [p.double().sum().item() for p in self.get_draft_model().parameters()]
+
     def negate_weights(self):
         """Changes every byte pair, and a second call changes them back."""
         for parameter in self.get_model().parameters():

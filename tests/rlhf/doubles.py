@@ -16,6 +16,8 @@ import torch
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
+from tms_integrations.sglang._commands import encode_reports
+
 ALL = {"weights", "kv_cache", "cuda_graph"}
 
 
@@ -29,13 +31,23 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Refusal(Exception):
-    pass
+    def __init__(self, reason, status=400):
+        super().__init__(reason)
+        self.status = status
 
 
 class Engine:
-    """What the two have in common. A weight of None is undefined."""
+    """What the two have in common. A weight of None is undefined.
 
-    def __init__(self, weights, ranks=1):
+    One that is made without weights takes every name. With `plugin`, it reports as ours does.
+    """
+
+    def __init__(self, weights, ranks=1, plugin=True):
+        self.plugin = plugin
+        self.version, self.label = 0, "default"
+        self.push = self.outcome = None  # push: the names that were loaded, and those that were not
+        self.half_loaded = set()
+        self.finish_reason = "length"
         self.weights = {name: tensor.detach().cpu().clone() for name, tensor in weights.items()}
         self.shapes = {name: tensor.shape for name, tensor in weights.items()}
         self.ranks = ranks
@@ -57,7 +69,13 @@ class Engine:
         reply = getattr(self, route.replace("/", "_"))(**query, **body)
         if self.admitting:
             undefined = any(tensor is None for tensor in self.weights.values())
-            if self.released or undefined or self.in_session or self.stale_cache:
+            if (
+                self.released
+                or undefined
+                or self.in_session
+                or self.stale_cache
+                or self.half_loaded
+            ):
                 self.broken.append(f"admits requests after {route}")
         self.after.get(route, lambda: None)()
         return reply
@@ -81,11 +99,57 @@ class Engine:
         self.stale_cache = "kv_cache" not in self.released
         self.let_go()
         for name, tensor in pairs:
+            if self.shapes and name not in self.shapes:
+                self.unknown(name)
+                continue
             if tensor.shape != self.shapes.get(name, tensor.shape):
                 raise Refusal(f"size mismatch for {name}")
             self.weights[name] = tensor.to("cpu", copy=True)
+            if self.push:
+                self.push[0].add(name)
         if self.holds_last_tensor:
             self._held = name, tensor
+
+    def unknown(self, name):
+        if self.push:
+            self.push[1].add(name)
+
+    def command(self, name, version=None):
+        if name == "commit_push":
+            self.version, self.half_loaded = version, set()
+        elif name in ("begin_push", "abandon_push"):
+            self.end_session()
+        if name != "status":
+            self.outcome = None
+        if name == "begin_push":
+            self.push = set(), set()
+
+    def end_session(self):
+        self.in_session = False
+        self.let_go()
+        if self.push:
+            (loaded, unused), self.push = self.push, None
+            self.outcome = {
+                "loaded": len(loaded),
+                "unused": sorted(unused),
+                "not_repeated": sorted(self.half_loaded - loaded),
+                "failure": None,
+            }
+            self.half_loaded |= loaded
+
+    def weights_report(self):
+        return {
+            "version": self.version,
+            "undefined": [name for name, tensor in self.weights.items() if tensor is None],
+            "half_updated": bool(
+                self.in_session or self.half_loaded or (self.push and self.push[0])
+            ),
+            "push": self.outcome,
+        }
+
+    def update_weight_version(self, new_version, abort_all_requests=False):
+        self.label = new_version
+        return {"success": True}
 
     def load_bucket(self, pairs):
         if not self.in_session:
@@ -103,6 +167,7 @@ class Engine:
         files = sorted(Path(folder).glob("*.safetensors"))
         self.shards = len(files)
         self.load([pair for file in files for pair in load_file(file).items()])
+        self.end_session()
 
     def complete(self, prompts, count, **sampling):
         """Token ids and log-probabilities for each prompt."""
@@ -121,31 +186,47 @@ class SGLang(Engine):
     drain_route, generate_route = "pause_generation", "generate"
 
     def __init__(self, weights, ranks=1, backup=True, plugin=True, **info):
-        super().__init__(weights, ranks)
-        self.backup, self.plugin, self.info = backup, plugin, info
+        super().__init__(weights, ranks, plugin)
+        self.backup, self.info = backup, info
 
     def model_info(self):
-        return {}
+        return {"model_path": "model"}
+
+    def ready(self):
+        if not self.admitting:
+            self.after.get("ready", lambda: None)()
+            raise Refusal("", 503)
+
+    def set_internal_state(self, server_args):
+        ((name, value),) = server_args.items()
+        if self.plugin:
+            self.command(name.removeprefix("tms_"), value)
+        return [self.plugin]
 
     def server_info(self):
+        tags = {tag: {"state": "paused" if tag in self.released else "active"} for tag in ALL}
+        report = {"worker": "dp0-rank0", "tags": tags, "weights": self.weights_report()}
         return {
             "enable_memory_saver": True,
             "enable_weights_cpu_backup": self.backup,
             "tp_size": self.ranks,
             "pp_size": 1,
             "dp_size": 1,
-            "internal_states": [{"memory_saver": {}} if self.plugin else {}],
+            "internal_states": [{"memory_saver": {"ranks": [report]}} if self.plugin else {}],
             **self.info,
         }
 
     def flush_cache(self, timeout):
         self.stale_cache = False
+        return "Cache flushed."
 
     def pause_generation(self, mode):
         self.admitting = False
+        return {"status": "ok"}
 
     def continue_generation(self):
         self.admitting = True
+        return {"status": "ok"}
 
     def release_memory_occupation(self, tags):
         if "weights" in set(tags) - self.released:
@@ -159,12 +240,21 @@ class SGLang(Engine):
     def resume_memory_occupation(self, tags):
         self.released -= set(tags)
 
-    def begin_weight_update(self):
+    def begin_weight_update(self, selector="all"):
+        self.spare_the_draft(selector)
         if self.in_session:
             raise Refusal("a weight-update session is already open")
         self.in_session = True
+        return {"success": True}
 
-    def update_weights_from_tensor(self, serialized_named_tensors, load_format, flush_cache):
+    def spare_the_draft(self, selector):
+        if selector != "target":
+            self.broken.append("loaded the target's tensors into the draft")
+
+    def update_weights_from_tensor(
+        self, serialized_named_tensors, load_format, flush_cache, selector="all"
+    ):
+        self.spare_the_draft(selector)
         assert len(serialized_named_tensors) == self.ranks
         for payload in serialized_named_tensors:
             bucket = _Unpickler(io.BytesIO(base64.b64decode(payload))).load()
@@ -178,23 +268,30 @@ class SGLang(Engine):
                     for meta in bucket["metadata"]
                 ]
             )
+        return {"success": True}
 
     def end_weight_update(self):
         if not self.in_session:
             raise Refusal("no weight-update session is open")
-        self.in_session = False
-        self.let_go()
+        self.end_session()
+        return self.last_reply()
+
+    def last_reply(self):
+        reports = encode_reports([self.weights_report()] * self.ranks)
+        return {"success": True, "message": reports if self.outcome else "Success"}
 
     def update_weights_from_disk(self, model_path, load_format):
         self.load_folder(model_path)
         self.stale_cache = False
+        return self.last_reply()
 
     def generate(self, input_ids, sampling_params, return_logprob):
         count = sampling_params.pop("max_new_tokens")
         return [
             {
                 "meta_info": {
-                    "finish_reason": {"type": "length"},
+                    "finish_reason": {"type": self.finish_reason},
+                    "weight_version": self.label,
                     "output_token_logprobs": list(zip(logprobs, tokens, strict=True)),
                 }
             }
@@ -204,13 +301,46 @@ class SGLang(Engine):
 
 class Vllm(Engine):
     load_route, begin_route = "update_weights", "start_weight_update"
-    end_route, reload_route = "finish_weight_update", "collective_rpc"
+    end_route, reload_route = "finish_weight_update", "reload_weights"
     release_route, resume_route = "sleep", "wake_up"
     drain_route, generate_route = "pause", "v1/completions"
 
-    def __init__(self, weights, ranks=1, sleep_mode=True, backend="ipc", insecure=True):
-        super().__init__(weights, ranks)
+    def __init__(
+        self, weights, ranks=1, sleep_mode=True, backend="ipc", insecure=True, plugin=True
+    ):
+        super().__init__(weights, ranks, plugin)
         self.sleep_mode, self.backend, self.insecure = sleep_mode, backend, insecure
+
+    def handle(self, route, query, body):
+        """A call to the workers counts under its method's name."""
+        if route == "collective_rpc":
+            route, body = body["method"], body["kwargs"]
+            route = {"__dir__": "list_methods", "__getattr__": "read_attribute"}.get(route, route)
+            if route.startswith("memory_saver") and not self.plugin:
+                self.refuse(f"the workers have no {route}")
+            return {"results": [super().handle(route, query, body)] * self.ranks}
+        return super().handle(route, query, body)
+
+    def refuse(self, reason):
+        """vLLM's executor reads only the first of its workers' failures."""
+        if self.ranks > 1 and not self.plugin:
+            self.broken.append(f"left replies unread: {reason}")
+        raise Refusal(reason, 500)
+
+    def unknown(self, name):
+        if not self.push:
+            self.refuse(f"There is no module or parameter named {name!r}")
+        super().unknown(name)
+
+    def list_methods(self):
+        return ["memory_saver_command"] * self.plugin
+
+    def read_attribute(self, attr):
+        return str({"_weight_update_active": self.in_session}[attr])
+
+    def memory_saver_command(self, name, version=None):
+        self.command(name, version)
+        return {"released": sorted(self.released), "weights": self.weights_report()}
 
     def is_sleeping(self):
         return {"is_sleeping": not self.admitting}
@@ -229,6 +359,7 @@ class Vllm(Engine):
 
     def pause(self, mode):
         self.admitting, self.pause_mode = False, mode
+        return {"status": "paused"}
 
     def sleep(self, level):
         self.admitting = False
@@ -238,11 +369,13 @@ class Vllm(Engine):
                 self.drop_weights()
             else:
                 self.backups += 1
+        return {"status": "sleeping"}
 
     def release_kv_cache_memory(self):
         if self.admitting or self.released:
             raise Refusal("requires a completed pause, and all memory to be resident")
         self.released, self.stale_cache = {"kv_cache"}, False
+        return {"status": "kv_cache_released"}
 
     def wake_up(self, tags=None):
         self.released -= {tags} if tags else ALL
@@ -251,11 +384,13 @@ class Vllm(Engine):
 
     def init_weight_transfer_engine(self, init_info):
         assert init_info == {"packed": False}
+        return {"message": ""}
 
     def start_weight_update(self):
         if self.in_session:
-            raise Refusal("a weight update is already active")
+            self.refuse("a weight update is already active")
         self.in_session = True
+        return {"message": ""}
 
     def update_weights(self, update_info):
         infos = update_info if isinstance(update_info, list) else [update_info]
@@ -268,16 +403,19 @@ class Vllm(Engine):
         except Refusal:
             self.in_session = False
             raise
+        return {"message": ""}
 
     def finish_weight_update(self):
         if not self.in_session:
-            raise Refusal("called without a matching start_weight_update")
-        self.in_session = False
-        self.let_go()
+            self.refuse("called without a matching start_weight_update")
+        self.end_session()
+        return {"message": ""}
 
-    def collective_rpc(self, method, kwargs):
-        if method == "reload_weights":
-            self.load_folder(kwargs["weights_path"])
+    def collective_rpc(self):
+        """See `handle`."""
+
+    def reload_weights(self, weights_path):
+        self.load_folder(weights_path)
 
     def reset_encoder_cache(self):
         pass
@@ -286,11 +424,15 @@ class Vllm(Engine):
         self.stale_cache = False
         return {"success": True}
 
-    def v1_completions(self, prompt, max_tokens, logprobs, return_token_ids, **sampling):
+    def v1_completions(
+        self, prompt, max_tokens, logprobs, return_token_ids, return_weight_versions, n, **sampling
+    ):
+        prompt = [each for each in prompt for _ in range(n)]
         choices = [
             {
                 "index": index,
-                "finish_reason": "length",
+                "finish_reason": self.finish_reason,
+                "weight_versions": [{"version": self.label, "start": 0, "end": len(tokens)}],
                 "token_ids": tokens,
                 "logprobs": {"token_logprobs": logprobs},
             }
@@ -329,7 +471,7 @@ class _Handler(BaseHTTPRequestHandler):
             try:
                 status, reply = 200, engine.handle(route, query, body)
             except Refusal as error:
-                status, reply = 400, {"error": {"message": str(error)}}
+                status, reply = error.status, {"error": {"message": str(error)}}
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())

@@ -4,33 +4,76 @@ A push counts as right if the engine then gives what it gave when it had read th
 a checkpoint.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
+import re
+import signal
+import subprocess
 import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engines import launch, servers
+from tests.engines import launch, rigging, servers
 from tests.engines.models import write_llama
+from tms_integrations import cli
 from tms_integrations import torch_memory_saver as saver
 from tms_integrations.rlhf import Rollout, RolloutError
 
 BUCKET = 16 << 20
 IPC = {"weight_transfer_config": {"backend": "ipc"}}
 INSECURE = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+PROMPT = list(range(100, 164))  # It fills blocks of the prefix cache, so a stale one would show.
+PART = "model.layers.3.self_attn.k_proj.weight"
+
+_SGLANG_RANKS = {"disable_custom_all_reduce": True}
+_VLLM_RANKS = _SGLANG_RANKS | {"distributed_executor_backend": "mp"}
+# Each server's arguments. The draft model's folder is relative to the server's.
+SERVERS = {
+    "sglang_server": {"enable_metrics": True},
+    "sglang_tensor_parallel": _SGLANG_RANKS | {"tp_size": 2, "enable_metrics": True},
+    "sglang_pipeline": _SGLANG_RANKS | {"pp_size": 2, "enable_metrics": True},
+    "sglang_rust": {"skip_tokenizer_init": None},
+    "sglang_speculative": {
+        "enable_metrics": True,
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": "./draft",
+        "speculative_num_steps": 2,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 3,
+    },
+    "vllm_server": IPC,
+    "vllm_tensor_parallel": IPC | _VLLM_RANKS | {"tensor_parallel_size": 2},
+    "vllm_pipeline": IPC | _VLLM_RANKS | {"pipeline_parallel_size": 2},
+    "vllm_speculative": IPC
+    | {
+        "speculative_config": {
+            "method": "draft_model",
+            "model": "./draft",
+            "num_speculative_tokens": 2,
+        },
+        "kv_cache_memory_bytes": 512 << 20,
+    },
+}
+# SGLang's Rust front end hides the plugin's report, so no push through it can be verified.
+UNVERIFIED = ("push_to_a_serving", "failed_resume", "generate", "aborted_request")
+SETTINGS = ["sglang_engine", "sglang_in_event_loop", "vllm_engine", "vllm_inline", *SERVERS]
 
 
 @contextlib.contextmanager
 def start(setting, model, folder):
     """Yields an engine, or a server."""
-    if setting == "sglang_engine":
+    os.environ.update(rigging.environment(folder))
+    sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
+    if setting in ("sglang_engine", "sglang_in_event_loop"):
         os.environ.update(launch.sglang_environment(folder))
         import sglang
 
@@ -49,10 +92,13 @@ def start(setting, model, folder):
         finally:
             llm.llm_engine.engine_core.shutdown()
     else:
-        if setting == "sglang_server":
-            server = servers.SGLangServer(model, folder)
+        if setting.endswith("speculative"):
+            write_llama(Path(folder, "draft"), seed=3)
+        if setting.startswith("sglang"):
+            rust = {"SGLANG_RUST_SERVER": "1"} if setting == "sglang_rust" else {}
+            server = servers.SGLangServer(model, folder, SERVERS[setting], rust)
         else:
-            server = servers.VllmServer(model, folder, IPC, INSECURE)
+            server = servers.VllmServer(model, folder, SERVERS[setting], INSECURE)
         with contextlib.closing(server):
             try:
                 yield server.wait()
@@ -63,6 +109,8 @@ def start(setting, model, folder):
 class Scenarios:
     def __init__(self, engine, setting, model, folder):
         self.engine, self.setting, self.folder = engine, setting, folder
+        self.model, self.is_server = model, isinstance(engine, servers.Server)
+        self.draft = engine.draft_checksum() if setting.endswith("speculative") else None
         self.rollout = self.connect()
         self.weights = [load_file(f"{model}/model.safetensors", device="cuda")]
         self.weights.append({name: tensor.flip(0) for name, tensor in self.weights[0].items()})
@@ -73,19 +121,21 @@ class Scenarios:
 
     def connect(self, **options):
         options |= {"bucket_size": BUCKET, "timeout": 60}
-        if isinstance(self.engine, servers.Server):
+        if self.is_server:
             return Rollout(self.engine.url, api_key=self.engine.api_key, **options)
         return Rollout(self.engine, **options)
 
     def output(self):
-        # Long enough to fill blocks of the prefix cache, so a stale one would show.
-        prompt = list(range(100, 164))
-        return self.rollout.generate([prompt], max_new_tokens=8, temperature=0, ignore_eos=True)
+        return self.rollout.generate([PROMPT], max_new_tokens=8, temperature=0, ignore_eos=True)
 
     def expect(self, index):
         (output,), (expected,) = self.output(), self.outputs[index]
         assert output.token_ids == expected.token_ids, (output, expected)
         assert output.logprobs == pytest.approx(expected.logprobs, abs=1e-4), (output, expected)
+
+    def step(self, weights, **options):
+        with self.rollout.step(weights, **options):
+            pass
 
     def check_push_to_a_serving_engine(self):
         for index in (0, 1):
@@ -165,19 +215,165 @@ class Scenarios:
         self.rollout.update_weights(self.weights[0])
         self.expect(0)
 
+    def check_bad_pushes_and_their_retries(self):
+        import peft
+        import transformers
+
+        base = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16)
+        adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+        whole = self.weights[0]
+        wrapped = {
+            re.sub(r"(layers.\d+)", r"\1._checkpoint_wrapped_module", k): whole[k] for k in whole
+        }
+        pushes = [
+            (dict(list(whole.items())[:3]), r"leaves 2\d parameters undefined"),
+            ({k: whole[k] for k in whole if k != PART}, r"leaves 1 parameters .*3\.self_attn\.qkv"),
+            (adapted, r"none of the \d+ pushed tensors was loaded"),
+            (wrapped, "36 pushed tensors were not loaded.*leaves 24 parameters undefined"),
+        ]
+        for index, (weights, message) in enumerate(pushes):
+            self.rollout = self.connect()
+            with pytest.raises(RolloutError, match=message) as caught:
+                self.step(weights)
+            print(caught.value)
+            assert not any(s.serving or s.weights_valid for s in self.connect().states)
+            self.step(self.weights[index % 2])
+            self.expect(index % 2)
+
+        adapter = peft.get_peft_model_state_dict(adapted)
+        with pytest.raises(RolloutError, match="none of the 8 pushed"):
+            self.step(adapter, keep_weights=True)
+        self.rollout.resume_memory_occupation()
+        self.expect(1)
+        with pytest.raises(RolloutError, match="8 pushed tensors were not loaded"):
+            self.connect(strict=True).update_weights(whole | adapter)
+        self.rollout.update_weights(whole | adapter)
+        self.expect(0)
+
+    def check_partial_pushes_onto_kept_weights(self):
+        self.rollout.update_weights(self.weights[0])
+        for first_layer in (True, False):
+            self.step(
+                {k: v for k, v in self.weights[1].items() if (".0." in k) == first_layer},
+                keep_weights=True,
+            )
+        self.expect(1)
+
+    def check_a_refused_backup_on_one_rank(self):
+        self.rollout.update_weights(self.weights[0])
+        with rigging.last_rank_refuses("backups"), pytest.raises(RolloutError, match=r"(?i)backup"):
+            self.step(self.weights[1])
+        (state,) = self.connect().states
+        assert state.weights_valid and not state.released
+        self.rollout.resume_memory_occupation()
+        self.expect(0)
+
+    def check_a_failed_resume_on_one_rank(self):
+        self.rollout.update_weights(self.weights[0])
+        self.rollout.release_memory_occupation()
+        with rigging.last_rank_refuses("resumes"), pytest.raises(RolloutError, match="no room"):
+            self.rollout.resume_memory_occupation()
+        self.rollout.resume_memory_occupation()
+        self.expect(0)
+        self.step(self.weights[1])
+        self.expect(1)
+
+    def check_a_trainer_that_is_killed_and_restarted(self):
+        if self.is_server:
+            command = [
+                sys.executable,
+                "-m",
+                "tests.rlhf.doomed_trainer",
+                self.engine.url,
+                self.model,
+            ]
+            doomed = subprocess.run(command, input=f"{self.engine.api_key or ''}\n", text=True)
+            assert doomed.returncode == -signal.SIGKILL
+        else:
+            self.rollout.release_memory_occupation(keep_weights=False)
+        self.rollout = self.connect()
+        (state,) = self.rollout.states
+        assert not state.serving and not state.weights_valid and "kv_cache" in state.released
+        with pytest.raises(RolloutError, match="before new weights are pushed"):
+            self.rollout.resume_memory_occupation()
+        self.step(self.weights[1])
+        self.expect(1)
+
+    def check_the_draft_model_is_kept(self):
+        if self.draft is not None:
+            self.step(self.weights[0])
+            assert self.engine.draft_checksum() == self.draft
+
+    def check_generate(self):
+        self.step(self.weights[1])
+        (before,) = self.output()
+        self.step(self.weights[0])
+        options = {"max_new_tokens": np.int64(4), "temperature": np.float32(1), "ignore_eos": True}
+        samples = self.rollout.generate([np.array(PROMPT), [5, 6]], n=np.int64(3), **options)
+        assert len({tuple(sample.token_ids) for sample in samples}) == 6
+        assert {(s.finish_reason, s.weights_version, len(s.logprobs)) for s in samples} == {
+            ("length", before.weights_version + 1, 4)
+        }
+        stop = self.outputs[0][0].token_ids[2]
+        options = {"max_new_tokens": 8, "temperature": 0, "stop_token_ids": [stop]}
+        assert self.rollout.generate([PROMPT], **options)[0].finish_reason == "stop"
+
+        async def in_a_loop():
+            self.step(self.weights[1])
+            self.expect(1)
+
+        if self.setting != "sglang_in_event_loop":
+            asyncio.run(in_a_loop())
+
+    def check_an_aborted_request_is_returned(self):
+        if self.setting.startswith("vllm") and not self.is_server:
+            return  # An LLM takes one call at a time.
+        if self.setting == "sglang_in_event_loop":
+            return  # A call from another thread would wait for the loop that this thread blocks.
+        rollout = self.connect(in_flight="abort")
+        with ThreadPoolExecutor() as threads:
+            options = {"max_new_tokens": 900, "ignore_eos": True, "temperature": 0}
+            request = threads.submit(rollout.generate, [PROMPT] * 24, **options)
+            time.sleep(1.5)
+            rollout.update_weights(self.weights[0])
+            aborted = [one for one in request.result(timeout=60) if one.finish_reason == "abort"]
+        print("aborted after", [len(one.token_ids) for one in aborted])
+        assert aborted and all(len(one.logprobs) == len(one.token_ids) < 900 for one in aborted)
+        self.expect(0)
+
+    def check_the_engines_own_routes_tell_of_undefined_weights(self):
+        if not self.is_server or self.setting == "vllm_speculative":
+            return
+
+        def valid():
+            self.engine.stats()
+            return set(re.findall(r"tms_weights_valid{.*} (\d)", self.engine.request("/metrics")))
+
+        self.engine.release(keep_parameters=False)
+        self.engine.resume()
+        assert self.engine.stats()["weights"]["undefined"] and valid() == {"0"}
+        assert cli.main(["stats", self.engine.url]) == 0
+        self.engine.complete([5, 6, 7], 2)
+        assert "serving wrong weights" in self.engine.log()
+        with pytest.raises(RolloutError, match="undefined"):
+            self.output()
+        self.engine.load_weights(self.model)
+        assert not self.engine.stats()["weights"]["undefined"] and valid() == {"1"}
+
     def check_a_step_through_the_disk(self):
         with self.connect(transport="disk", checkpoint_dir=self.folder).step(self.weights[1]):
             pass
         self.expect(1)
 
     def check_a_running_request_is_finished_first(self):
-        if not isinstance(self.engine, servers.Server):
+        if not self.is_server:
             return
         with ThreadPoolExecutor() as threads:
-            request = threads.submit(self.engine.complete, [5, 6, 7], 1000)
+            count = 1000 if self.setting.endswith("server") else 100
+            request = threads.submit(self.engine.complete, [5, 6, 7], count)
             time.sleep(0.15)
             with self.rollout.step(self.weights[0]):
-                assert len(request.result(timeout=30)) == 1000
+                assert len(request.result(timeout=30)) == count
         self.expect(0)
 
 
@@ -189,15 +385,24 @@ def main(setting, folder):
     with start(setting, model, folder) as engine:
         scenarios = Scenarios(engine, setting, model, folder)
         for name in (name for name in vars(Scenarios) if name.startswith("check_")):
+            if setting == "sglang_rust" and not any(part in name for part in UNVERIFIED):
+                continue
             try:
                 getattr(scenarios, name)()
                 print(f"{name} passed", flush=True)
             except (Exception, pytest.fail.Exception):
                 print(f"{name} FAILED\n{traceback.format_exc()}", flush=True)
                 failed.append(name)
+                scenarios.step(scenarios.weights[0])  # so that this failure causes no other
     print(f"failed: {failed}" if failed else "all scenarios passed", flush=True)
     return bool(failed)
 
 
+async def main_in_event_loop(*arguments):
+    return main(*arguments)
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "sglang_in_event_loop":
+        sys.exit(asyncio.run(main_in_event_loop(*sys.argv[1:])))
     sys.exit(main(*sys.argv[1:]))

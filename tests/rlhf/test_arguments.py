@@ -68,6 +68,7 @@ def test_each_server_that_cannot_be_used_is_named(serve):
         {"timeout": float("nan")},
         {"timeout": None},
         {"in_flight": "kill"},
+        {"strict": "no"},
         {"bucket_size": 512},
         {"bucket_size": "large"},
         {"dtype": torch.int8},
@@ -104,8 +105,10 @@ def test_bad_arguments_of_a_call_change_nothing(engine):
             rollout.generate(prompts, max_new_tokens=1)
     with pytest.raises(ValueError, match="no token"):
         rollout.generate([[]], max_new_tokens=1)
-    with pytest.raises(ValueError, match="repeat a prompt"):
-        rollout.generate([[1]], max_new_tokens=1, n=2)
+    with pytest.raises(ValueError, match="n is at least 1"):
+        rollout.generate([[1]], max_new_tokens=1, n=0)
+    with pytest.raises(TypeError, match="max_new_tokens is a whole number"):
+        rollout.generate([[1]], max_new_tokens=2.5)
     assert rollout.generate([], max_new_tokens=1) == []
     assert engine.calls == []
 

@@ -67,7 +67,7 @@ def test_a_full_disk_leaves_the_engine_serving_and_no_files(remote, tmp_path, mo
 
 def test_a_failed_reload_holds_the_engine_until_a_retry(remote, tmp_path):
     rollout = Rollout(remote.url, checkpoint_dir=tmp_path)
-    remote.fail(remote.reload_route)
+    remote.fail(remote.reload_route, when="after")
     with pytest.raises(RolloutError, match="half-updated"):
         rollout.update_weights(make_weights(1))
     assert not remote.admitting and not os.listdir(tmp_path)

@@ -93,7 +93,7 @@ def test_every_call_may_fail_once(kind, serve, cpu_ipc, when, whole_step):
         engine.fail(route, clean.calls[: position + 1].count(route), when=when)
         with pytest.raises(RolloutError, match=f"{route} met a gremlin") as caught:
             run(rollout)
-        assert not caught.value.states[0].serving
+        assert caught.value.states[0].serving == engine.admitting, route
         if engine.admitting:
             old = torch.equal(engine.weights["layer0.weight"], make_weights(0)["layer0.weight"])
             assert_holds(engine, make_weights(0 if old else 1))
@@ -137,7 +137,9 @@ def test_dropped_weights_must_be_replaced_whole(engine):
     rollout.update_weights(make_weights(2, count=2))
     assert_holds(engine, make_weights(1) | make_weights(2, count=2))
     with (
-        pytest.raises(RolloutError, match=r"lacks 2 tensors .*layer4\.weight, layer5\.weight"),
+        pytest.raises(
+            RolloutError, match=r"leaves 2 parameters undefined.*layer4\.weight, layer5\.weight"
+        ),
         rollout.step(make_weights(3, count=4)),
     ):
         pass

@@ -9,6 +9,7 @@ import pytest
 
 from tests.conftest import ROOT, python_environment
 from tests.engines import launch
+from tests.rlhf.scenarios import SETTINGS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 SGLANG, VLLM = pytest.mark.sglang, pytest.mark.vllm
@@ -34,13 +35,7 @@ def run(*command, env=None):
 
 @pytest.mark.parametrize(
     "setting",
-    [
-        pytest.param("sglang_engine", marks=SGLANG),
-        pytest.param("sglang_server", marks=SGLANG),
-        pytest.param("vllm_engine", marks=VLLM),
-        pytest.param("vllm_inline", marks=VLLM),
-        pytest.param("vllm_server", marks=VLLM),
-    ],
+    [pytest.param(name, marks=getattr(pytest.mark, name.split("_")[0])) for name in SETTINGS],
 )
 def test_scenarios(setting, tmp_path):
     assert "all scenarios passed" in run("-m", "tests.rlhf.scenarios", setting, str(tmp_path))

@@ -9,7 +9,7 @@ from torch.multiprocessing import reductions
 
 from tests.rlhf import doubles
 from tests.rlhf.doubles import make_weights
-from tms_integrations._engines.client.http import Server
+from tms_integrations._engines.client.http import Server, nothing
 from tms_integrations.rlhf import Rollout, RolloutError
 
 pytestmark = pytest.mark.cuda
@@ -51,12 +51,14 @@ def reserved():
 
 
 def holds(remote, weights):
-    return remote.get("/contents") == {name: tensor.tolist() for name, tensor in weights.items()}
+    return remote.get("/contents", dict) == {
+        name: tensor.tolist() for name, tensor in weights.items()
+    }
 
 
 @pytest.mark.parametrize(("keeps_a_view", "buffers"), [(False, 1), (True, 2)])
 def test_buffers_are_reused_only_when_let_go_and_then_freed(remote, keeps_a_view, buffers):
-    remote.post("/configure", {"holds": keeps_a_view})
+    remote.post("/configure", nothing, {"holds": keeps_a_view})
     weights = make_weights(1 + buffers)
     on_gpu = {name: tensor.cuda() for name, tensor in weights.items()}
     before, allocated = reserved(), torch.cuda.memory_allocated()
@@ -69,7 +71,7 @@ def test_buffers_are_reused_only_when_let_go_and_then_freed(remote, keeps_a_view
 
 @pytest.mark.parametrize("paused", [False, True])
 def test_managed_weights(remote, saver, tag, paused):
-    remote.post("/configure")
+    remote.post("/configure", nothing)
     weights = make_weights(5 + paused)
     rollout = Rollout(remote.url, bucket_size=8192)
     with saver.region(tag, enable_cpu_backup=True):
@@ -83,7 +85,7 @@ def test_managed_weights(remote, saver, tag, paused):
 
 
 def test_a_bucket_that_was_never_opened_is_freed_by_the_retry(remote):
-    remote.post("/configure", {"refuses": True})
+    remote.post("/configure", nothing, {"refuses": True})
     rollout, before = Rollout(remote.url, bucket_size=8192), reserved()
     with pytest.raises(RolloutError, match="gremlin"):
         rollout.update_weights(make_weights(8))

@@ -30,7 +30,7 @@ class LLM:
         self.llm_engine = SimpleNamespace(
             engine_core=None,
             vllm_config=config,
-            is_sleeping=lambda: False,
+            is_sleeping=lambda: not self.double.admitting,
             has_unfinished_requests=lambda: False,
             reset_encoder_cache=lambda: None,
         )
@@ -47,7 +47,12 @@ class LLM:
         return self.double.handle("wake_up", {"tags": tags and tags[0]}, {})["status"] == "awake"
 
     def collective_rpc(self, method, kwargs):
-        self.double.handle("collective_rpc", {"method": method}, {"kwargs": kwargs})
+        return self.double.handle("collective_rpc", {}, {"method": method, "kwargs": kwargs})[
+            "results"
+        ]
+
+    def update_weight_version(self, label):
+        self.double.update_weight_version(label)
 
     def reset_prefix_cache(self, reset_connector):
         return self.double.reset_prefix_cache(True)["success"]
@@ -110,7 +115,7 @@ def actors(ray):
 @pytest.mark.parametrize("transport", ["disk", pytest.param("auto", marks=pytest.mark.cuda)])
 def test_a_step_fails_on_one_actor_and_is_retried(ray, actors, tmp_path, transport):
     rollout = Rollout(actors, transport=transport, checkpoint_dir=tmp_path, bucket_size=8192)
-    route = "collective_rpc" if transport == "disk" else "update_weights"
+    route = "reload_weights" if transport == "disk" else "update_weights"
     ray.get(actors[1].fail.remote(route))
     with pytest.raises(RolloutError) as caught, rollout.step(make_weights(1)):
         pass

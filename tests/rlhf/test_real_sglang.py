@@ -1,4 +1,4 @@
-"""The client against SGLang's own code, without a GPU.
+"""The client against SGLang's own code, without a GPU and without the plugin.
 
 Real: `Engine`, the HTTP app and its keys, the tokenizer manager's control calls, the request types,
 the restricted unpickler, and the scheduler's and the runner's weight updaters.
@@ -75,23 +75,38 @@ class Scheduler:
             "UpdateWeightsFromTensorReqInput": self.updater.update_weights_from_tensor,
             "EndWeightUpdateReqInput": self.updater.end_weight_update,
             "FlushCacheReqInput": lambda _: io.FlushCacheReqOutput(success=True),
-            "GetInternalStateReq": lambda _: io.GetInternalStateReqOutput(internal_state={}),
+            "UpdateWeightVersionReqInput": lambda _: io.UpdateWeightVersionReqOutput(),
+            "GetInternalStateReq": lambda _: io.GetInternalStateReqOutput(
+                internal_state=self.manager.server_args.resolved_dict()
+            ),
         }
         if name == "UpdateWeightFromDiskReqInput":
             self.model.load_weights(
                 load_file(f"{request.model_path}/model-00001.safetensors").items()
             )
-            reply = io.UpdateWeightFromDiskReqOutput(
-                success=True, message="", num_paused_requests=0
-            )
-            self.manager.model_update_result.set_result(reply)
+            answer(self.manager, io.UpdateWeightFromDiskReqOutput(success=True, message=""))
         elif name in handlers:
-            reply = handlers[name](request)
-            communicator = self.manager._control_communicator_by_type[type(reply)]
-            asyncio.get_running_loop().call_soon(communicator.handle_recv, reply)
+            answer(self.manager, handlers[name](request))
 
 
-def make_manager(args):
+def answer(manager, reply):
+    if type(reply).__name__ == "UpdateWeightFromDiskReqOutput":
+        manager.model_update_result.set_result(reply)
+    else:
+        communicator = manager._control_communicator_by_type[type(reply)]
+        asyncio.get_running_loop().call_soon(communicator.handle_recv, reply)
+
+
+def make_engine(manager, stack):
+    from sglang.srt.entrypoints.engine import Engine
+
+    engine = Engine.__new__(Engine)
+    engine.tokenizer_manager, engine.server_args = manager, manager.server_args
+    engine.loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+    return engine
+
+
+def make_manager(args, receive):
     from sglang.srt.managers import tokenizer_manager as module
     from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -106,7 +121,6 @@ def make_manager(args):
         yield [{"meta_info": info} for _ in request.input_ids]
 
     manager = module.TokenizerManager.__new__(module.TokenizerManager)
-    scheduler = Scheduler(manager)
     vars(manager).update(
         server_args=args,
         startup_time={},
@@ -120,7 +134,10 @@ def make_manager(args):
         is_pause_cond=asyncio.Condition(),
         model_update_lock=module.RWLock(),
         _result_dispatcher=module.TypeBasedDispatcher([]),
-        _dispatch_to_scheduler=scheduler.receive,
+        _dispatch_to_scheduler=receive,
+        event_loop=None,
+        asyncio_tasks=set(),
+        is_healthy=lambda: True,
         _async_dispatch_to_scheduler=mock.AsyncMock(),
         _refuse_continue_during_checkpoint=mock.AsyncMock(),
         auto_create_handle_loop=lambda: None,
@@ -129,23 +146,26 @@ def make_manager(args):
     )
     manager.is_pause = False
     manager.init_communicators()
-    return manager, scheduler
+    return manager
 
 
 @pytest.fixture(params=["Engine", "server"])
 def real(request, cpu_ipc, monkeypatch):
-    from sglang.srt import runtime_context
-    from sglang.srt.entrypoints import http_server
-    from sglang.srt.entrypoints.engine import Engine
-    from sglang.srt.managers.scheduler_components import weight_updater
-    from sglang.srt.server_args import ServerArgs
-    from sglang.srt.utils import patch_torch
+    # Where it sees a GPU, SGLang imports kernel packages that cannot load without one.
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        from sglang.srt import runtime_context
+        from sglang.srt.entrypoints import http_server
+        from sglang.srt.managers.scheduler_components import weight_updater
+        from sglang.srt.server_args import ServerArgs
+        from sglang.srt.utils import patch_torch
 
     monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
     monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda each: [each])
     monkeypatch.setattr(patch_torch, "_device_from_maybe_uuid", {"uuid-0": 0, 0: 0}.__getitem__)
     monkeypatch.setattr(http_server, "build_model_info_fields", lambda *args: {})
-    args = ServerArgs(model_path="dummy", enable_memory_saver=True, **KEYS)
+    args = ServerArgs(
+        model_path="dummy", enable_memory_saver=True, enable_weights_cpu_backup=True, **KEYS
+    )
     runtime_context.publish(args, role="test")
     with contextlib.ExitStack() as stack:
         stack.callback(runtime_context.reset_context)
@@ -153,12 +173,10 @@ def real(request, cpu_ipc, monkeypatch):
         stack.enter_context(
             parallel.override(tp_rank=0, pp_rank=0, tp_group=mock.Mock(world_size=1))
         )
-        manager, scheduler = make_manager(args)
+        manager = make_manager(args, lambda request: scheduler.receive(request))
+        scheduler = Scheduler(manager)
         if request.param == "Engine":
-            engine = Engine.__new__(Engine)
-            engine.tokenizer_manager, engine.server_args = manager, args
-            engine.loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-            engine._scheduler_init_result = SimpleNamespace(scheduler_infos=[{}])
+            engine = make_engine(manager, stack)
         else:
             state = http_server._GlobalState(manager, None, {})
             monkeypatch.setattr(http_server, "_global_state", state)
@@ -181,6 +199,24 @@ def test_a_step(real, transport, tmp_path):
     assert not real.scheduler.updater.offload_tags and not real.manager.is_pause
     completions = rollout.generate([[1, 2], [3]], max_new_tokens=2, temperature=0.5)
     assert completions == [Completion([9, 9], [-1.0, -1.0])] * 2
+
+
+@pytest.mark.parametrize("real", ["Engine"], indirect=True)
+@pytest.mark.parametrize("made_in_the_loop", [False, True])
+def test_calls_from_a_running_event_loop(real, made_in_the_loop):
+    def generate():
+        return Rollout(real.engine).generate([[1]], max_new_tokens=1, n=2)
+
+    async def main():
+        if made_in_the_loop:
+            real.engine.loop = asyncio.get_running_loop()
+        assert generate() == [Completion([9], [-1.0])] * 2
+        real.manager.event_loop = asyncio.get_running_loop()  # as after an await of the engine
+        with pytest.raises(RolloutError, match="to_thread"):
+            generate()
+        assert len(await asyncio.to_thread(generate)) == 2
+
+    asyncio.run(main())
 
 
 def test_a_refusal_comes_in_sglangs_words(real):

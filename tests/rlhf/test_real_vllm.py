@@ -1,4 +1,4 @@
-"""The client against vLLM's own code, without a GPU.
+"""The client against vLLM's own code, without a GPU and without the plugin.
 
 Real: `LLM`, the HTTP routes and their error handlers, the core's and the executor's sleep and wake,
 the worker's update session, the IPC transfer engine, and the layerwise reload, which keeps views of
@@ -55,12 +55,12 @@ def bare(kind, **attributes):
     return made
 
 
-def make_core(config, model):
+def make_executor(config, model):
     from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
     from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-    from vllm.v1.engine import core
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
     from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     def reload_weights(iterator, path, is_checkpoint_format):
         model.load_weights(load_file(f"{path}/model-00001.safetensors").items())
@@ -83,21 +83,27 @@ def make_core(config, model):
         _weight_update_kv_cache_loan=contextlib.ExitStack(),
     )
 
+    wrapper = bare(WorkerWrapperBase, worker=worker)
+
     def rpc(method, timeout=None, args=(), kwargs=None):
-        return [getattr(worker, method)(*args, **kwargs or {})]
+        return [getattr(wrapper, method)(*args, **kwargs or {})]
+
+    worker.discard = mock.Mock()
+    parallel = SimpleNamespace(world_size=1)
+    return worker, bare(
+        UniProcExecutor, sleeping_tags=set(), collective_rpc=rpc, parallel_config=parallel
+    )
+
+
+def make_core(executor):
+    from vllm.v1.engine import core
 
     scheduler = mock.Mock(pause_state=core.PauseState.UNPAUSED, has_requests=lambda: False)
     scheduler.set_pause_state = partial(setattr, scheduler, "pause_state")
-    worker.discard = mock.Mock()
-    return worker, bare(
+    return bare(
         core.EngineCore,
         scheduler=scheduler,
-        model_executor=bare(
-            UniProcExecutor,
-            sleeping_tags=set(),
-            collective_rpc=rpc,
-            parallel_config=SimpleNamespace(world_size=1),
-        ),
+        model_executor=executor,
         batch_queue=None,
         reset_mm_cache=mock.Mock(),
         reset_encoder_cache=mock.Mock(),
@@ -192,7 +198,8 @@ def real(request, model_config, cpu_ipc, monkeypatch):
     config.model_config = model_config
     model_config.enable_sleep_mode = True
     model = Model()
-    worker, core = make_core(config, model)
+    worker, executor = make_executor(config, model)
+    core = make_core(executor)
     with contextlib.ExitStack() as stack:
         if request.param == "LLM":
             engine = make_llm(config, core)
@@ -207,7 +214,7 @@ def test_a_step(real, transport, tmp_path):
     rollout = Rollout(real.engine, transport=transport, checkpoint_dir=tmp_path, bucket_size=size)
     with rollout.step(make_weights(1)):
         assert real.core.model_executor.sleeping_tags == {"weights", "kv_cache"}
-    real.worker.sleep.assert_called_once_with(level=2)
+    real.worker.sleep.assert_called_once_with(level=1)  # since nothing could verify the push
     assert real.model.holds(make_weights(1))
     assert not real.core.is_sleeping() and not real.worker.has_incomplete_weight_update()
 
@@ -263,16 +270,20 @@ def test_generate_offline(real):
 def test_generate_speaks_the_completions_protocol():
     from vllm.entrypoints.openai.completion import protocol
 
+    from tms_integrations._engines.client.protocol import Request
     from tms_integrations.vllm.client import ServerClient
 
-    def post(route, body):
+    def post(route, read, body):
         request = protocol.CompletionRequest(**body)
         assert not request.model_extra and request.return_token_ids
         logprobs = protocol.CompletionLogProbs(token_logprobs=[-1.0])
         fields = {"token_ids": [9], "logprobs": logprobs, "finish_reason": "length"}
-        return {
-            "choices": [protocol.CompletionResponseChoice(index=0, text="", **fields).model_dump()]
-        }
+        spans = [{"version": "4", "start": 0, "end": 1}]
+        choice = protocol.CompletionResponseChoice(
+            index=0, text="", weight_versions=spans, **fields
+        )
+        return read({"choices": [choice.model_dump()]})
 
     client = ServerClient(SimpleNamespace(post=post))
-    assert client.generate([[1]], 1, {"ignore_eos": True}) == [Completion([9], [-1.0])]
+    (completion,) = client.generate([[1]], Request(1, 1, {"ignore_eos": True}, 0))
+    assert completion == Completion([9], [-1.0]) and completion.weights_version == 4

@@ -147,6 +147,7 @@ def test_a_small_model_gets_a_small_buffer(engine, peak):
 
 
 def test_a_large_tensor_takes_the_place_of_the_bucket(engine, peak):
+    engine.shapes.clear()
     weights = make_weights(1) | {"big": torch.randn(10_240), "last": torch.randn(3)}
     Rollout(engine.url, bucket_size=8192).update_weights(weights)
     assert_holds(engine, weights)
@@ -161,6 +162,7 @@ def test_a_bucket_that_the_engine_still_reads_is_not_overwritten(engine, peak):
 
 
 def test_thousands_of_small_tensors(engine):
+    engine.shapes.clear()
     weights = make_weights(0) | {f"bias{i}": torch.tensor([float(i)]) for i in range(3000)}
     Rollout(engine.url).update_weights(weights)
     assert_holds(engine, weights)

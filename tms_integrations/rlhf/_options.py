@@ -2,7 +2,9 @@
 
 import importlib.util
 import math
+import numbers
 import os
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,7 @@ class Options:
     dtype: torch.dtype | None
     transport: str
     checkpoint_dir: Path | None
+    strict: bool
 
     @classmethod
     def parse(
@@ -34,9 +37,11 @@ class Options:
         dtype: torch.dtype | None,
         transport: str,
         checkpoint_dir: str | os.PathLike[str] | None,
+        strict: bool,
     ) -> "Options":
-        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf):
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
+        _check_choice("strict", strict, (True, False))
         _check_choice("in_flight", in_flight, ("wait", "abort"))
         _check_choice("transport", transport, ("auto", "ipc", "disk"))
         if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
@@ -50,7 +55,8 @@ class Options:
             folder.mkdir(parents=True, exist_ok=True)
         elif transport == "disk":
             raise ValueError("transport='disk' needs a checkpoint_dir")
-        return cls(timeout, in_flight == "abort", bucket_bytes, dtype, transport, folder)
+        seconds = min(float(timeout), threading.TIMEOUT_MAX / 2)
+        return cls(seconds, in_flight == "abort", bucket_bytes, dtype, transport, folder, strict)
 
 
 def parse_tags(tags: Tag | Iterable[Tag] | None) -> frozenset[Tag]:
@@ -77,6 +83,6 @@ def _bucket_bytes(size: int | str) -> int:
     return nbytes
 
 
-def _check_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
+def _check_choice(what: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{what} is one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tms_integrations._engines.client.protocol import Client, EngineError
+from tms_integrations._engines.client.cancelling import cancellable
+from tms_integrations._engines.client.protocol import Client, EngineError, NoAnswerError
 from tms_integrations.rlhf._connect import engine_client
 
 
@@ -56,7 +57,8 @@ class ActorClient:
         return functools.partial(self._call, method)
 
     def _call(self, method: str, *args: Any) -> Any:
-        return self._wait(self._actor._forward.remote(method, *args))
+        with cancellable():
+            return self._wait(self._actor._forward.remote(method, *args))
 
     def _wait(self, result: Any) -> Any:
         import ray
@@ -66,7 +68,7 @@ class ActorClient:
         except ray.exceptions.RayTaskError as error:
             raise EngineError(str(error.cause)) from error
         except ray.exceptions.GetTimeoutError:
-            raise EngineError(
+            raise NoAnswerError(
                 f"the actor gave no answer within the timeout of {self._timeout:g} s"
             ) from None
 

@@ -1,17 +1,42 @@
-"""One engine's state, and the rule that it serves only with all its memory and whole weights."""
+"""One engine, and the rule that it serves only with all its memory and valid weights."""
 
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from tms_integrations._engines.client.protocol import TAGS, Bucket, Client, EngineError, Tag
+from tms_integrations._base.log import logger
+from tms_integrations._engines.client.protocol import (
+    TAGS,
+    Bucket,
+    Client,
+    EngineError,
+    NoAnswerError,
+    NotAllowedError,
+    Outcome,
+    Status,
+    Tag,
+)
+from tms_integrations.rlhf import _verdict
+from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._state import ReplicaState
+from tms_integrations.rlhf._threads import run_all
 
 
 class Replica:
-    """A call that fails may still have taken effect, so the worse state is recorded first."""
+    """The engine's plugin knows the true state, and `refresh` reads it.
+
+    Between two readings, and always where there is no plugin, this class keeps its own record. A
+    call that fails may still have taken effect, so the worse state is recorded first.
+    """
 
     def __init__(
-        self, index: int, name: str, client: Client, transport: str, in_process: bool, abort: bool
+        self,
+        index: int,
+        name: str,
+        client: Client,
+        options: Options,
+        transport: str,
+        in_process: bool,
     ) -> None:
         self.index = index
         self.name = name
@@ -19,32 +44,78 @@ class Replica:
         self.transport = transport
         self.in_process = in_process
         self.traits = client.describe()
-        self._abort = abort
-        # An engine that someone else put to sleep may have dropped its weights.
-        asleep = self.traits.found_asleep
-        self._serving = self._weights_valid = not asleep
-        self._released: set[Tag] = set(TAGS if asleep else ())
+        self.weights_version = 0
+        self.unused_names: frozenset[str] = frozenset()  # in the last push that succeeded
+        self.answers = True  # False after a call that got no answer, or that was interrupted
+        self._options = options
+        self._serving = self._weights_valid = True
+        self._released: set[Tag] = set()  # what has to be resumed before the engine may serve
         self._drained = False
         self._updating = False
-        self._must_be_whole = False  # whether the update found no valid weights to build on
-        self._names: set[str] = set()  # of every tensor that a finished push has held
-        self._names_in_flight: set[str] = set()  # of those taken since
+        self._update_left_open = False  # perhaps by a trainer that died
+        self._unverified_names: set[str] = set()  # sent since the last push that succeeded
+        self._adopt(client.status())
+        if not self.traits.verifies:
+            logger.warning(
+                "%s shows no sign of the tms-integrations plugin, so pushes to it cannot be "
+                "verified, and its weights will not be dropped. Start it with "
+                "--enable-memory-saver, and run `tms-integrations doctor` in its environment",
+                name,
+            )
 
     @property
     def state(self) -> ReplicaState:
         released = frozenset(self._released)
         return ReplicaState(self.name, self._serving, released, self._weights_valid)
 
+    def refresh(self) -> None:
+        """Call while no push of ours is running."""
+        self._updating = False
+        if self.traits.verifies:
+            self._adopt(self.client.status())
+
+    def refresh_after_failure(self) -> None:
+        if self.traits.verifies:
+            status = self.client.status()
+            self._released = set(status.released)
+            self._adopt(status)
+
+    def _adopt(self, status: Status) -> None:
+        if status.weights is None:
+            # Whoever stopped this engine may have dropped its weights, or half updated them.
+            self._weights_valid = status.admitting
+            self._released = set(() if status.admitting else TAGS)
+        else:
+            self.weights_version = status.weights.version
+            self._weights_valid = not (status.weights.undefined or status.weights.half_updated)
+            self._update_left_open = status.weights.half_updated
+            # An engine may release more tags than it was asked to, and resume some only with the
+            # last. While we hold it, the caller's own list says when it may serve again.
+            if status.admitting or not self._drained:
+                self._released = set(status.released)
+        self._drained &= not status.admitting
+        self._serving = status.admitting and not self._released and self._weights_valid
+
     def check_can_release(self, tags: Collection[Tag], keep_weights: bool | None) -> None:
         if self.traits.release_obstacle:
             raise EngineError(self.traits.release_obstacle)
-        if keep_weights and "weights" in tags and self.traits.keep_obstacle:
+        if "weights" not in tags or not self.traits.keep_obstacle:
+            return
+        if keep_weights:
             raise EngineError(self.traits.keep_obstacle)
+        if not self.traits.verifies:
+            raise EngineError(
+                "without the plugin, nothing could tell whether a push replaces all the weights "
+                f"that this would drop. {self.traits.keep_obstacle}"
+            )
 
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
+        keep_weights = keep_weights or not self.traits.verifies
         self._drain()
-        kept = not self.traits.keep_obstacle and (keep_weights or self.traits.always_keeps)
-        if "weights" in tags and not kept:
+        if self._update_left_open:
+            self.client.cancel_update()
+        dropped = not keep_weights or self.traits.keep_obstacle
+        if "weights" in tags and dropped:
             self._weights_valid = False
         self.client.release(tags, keep_weights)
         self._released.update(tags)
@@ -57,74 +128,81 @@ class Replica:
         if self._weights_valid and self._released.issubset(tags):
             self._serve()
         else:
+            self._drain()
             self.client.resume(tags)
             self._released.difference_update(tags)
 
     def begin_update(self) -> None:
         if not self._updating:
             self._open_for_writing()
-            self._updating = True
-            self._must_be_whole = not self._weights_valid
-            self._weights_valid = False
             self.client.begin_update()
 
     def load(self, bucket: Bucket) -> None:
         self.client.load(bucket)
-        self._names_in_flight.update(entry.name for entry in bucket.entries)
+        if not self.traits.verifies:
+            self._unverified_names.update(entry.name for entry in bucket.entries)
 
-    def end_update(self, names: Collection[str]) -> None:
-        if self._must_be_whole:
-            self._check_whole(names)
-        self.client.end_update()
-        self._updating = False
-        self._updated(names)
+    def end_update(self, names: Collection[str], version: int) -> None:
+        self._accept(self.client.end_update(), names, version)
+
+    def reload(self, folder: str, names: Collection[str], version: int) -> None:
+        self._open_for_writing()
+        if not self.traits.verifies:
+            self._unverified_names.update(names)
+        self._accept(self.client.reload(folder), names, version)
 
     def cancel_update(self) -> None:
         if self._updating:
             self._updating = False
             self.client.cancel_update()
 
-    def reload(self, folder: str, names: Collection[str]) -> None:
-        if not self._weights_valid:
-            self._check_whole(names)
-        self._open_for_writing()
-        self._weights_valid = False
-        self.client.reload(folder)
-        self._updated(names)
-
-    def _check_whole(self, names: Collection[str]) -> None:
-        """Engines pass over missing tensors, so compare with what they were sent before."""
-        missing = sorted((self._names | self._names_in_flight).difference(names))
-        if missing:
-            raise EngineError(
-                f"the old weights are gone, and this push lacks {len(missing)} tensors that an "
-                f"earlier one had: {', '.join(missing[:5])}{', ...' if missing[5:] else ''}. "
-                "If the names have changed on purpose, make a new Rollout"
-            )
-
     def _open_for_writing(self) -> None:
         self._drain()
         self.client.resume(["weights"])
         self._released.discard("weights")
+        self._updating, self._weights_valid = True, False
 
-    def _updated(self, names: Collection[str]) -> None:
-        self._names.update(names)
-        self._names_in_flight.clear()
-        self._weights_valid = True
+    def _accept(self, outcome: Outcome | None, names: Collection[str], version: int) -> None:
+        if outcome is None:
+            missing = frozenset(self._unverified_names.difference(names))
+            outcome = Outcome(True, frozenset(), missing, frozenset(), None)
+        _verdict.require_valid(outcome, self._options.strict)
+        self.client.commit(version)
+        self._updating = self._update_left_open = False
+        self._weights_valid, self.weights_version, self.unused_names = True, version, outcome.unused
+        self._unverified_names.clear()
         if not self._released:
             self._serve()
 
     def _drain(self) -> None:
-        self._serving = False
-        if not self._drained:
-            self.client.drain(self._abort)
-            self._drained = True
+        if self._drained:
+            return
+        was_serving, self._serving = self._serving, False
+        try:
+            self.client.drain(self._options.abort)
+        except NotAllowedError:
+            self._serving = was_serving
+            raise
+        self._drained = True
 
     def _serve(self) -> None:
         self._drained = False
         self.client.serve()
         self._released.clear()
         self._serving = True
+
+    @contextlib.contextmanager
+    def noting_silence(self) -> Iterator[None]:
+        """Sets `answers` by how the block ends."""
+        self.answers = False
+        try:
+            yield
+        except NoAnswerError:
+            raise
+        except Exception:
+            self.answers = True
+            raise
+        self.answers = True
 
 
 class Recipients:
@@ -147,19 +225,10 @@ def on_each(replicas: Sequence[Replica], work: Callable[[Replica], object]) -> d
 
     Engines in this process are not thread-safe, so they take turns on the calling thread.
     """
-    failures: dict[int, Exception] = {}
 
     def attempt(replica: Replica) -> None:
-        try:
+        with replica.noting_silence():
             work(replica)
-        except Exception as error:
-            failures[replica.index] = error
 
-    with ThreadPoolExecutor(max(len(replicas), 1), "tms-rlhf") as threads:
-        here = [replica for replica in replicas if replica.in_process] or replicas[:1]
-        for replica in replicas:
-            if replica not in here:
-                threads.submit(attempt, replica)
-        for replica in here:
-            attempt(replica)
-    return failures
+    calls = {replica.index: functools.partial(attempt, replica) for replica in replicas}
+    return run_all(calls, here=[replica.index for replica in replicas if replica.in_process])

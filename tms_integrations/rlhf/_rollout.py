@@ -1,16 +1,16 @@
 """`Rollout`: the trainer's handle on its inference engines."""
 
 import contextlib
-import operator
+import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
 
 from tms_integrations._engines.client.protocol import TAGS, Completion, EngineError, Tag
-from tms_integrations.rlhf import _sources
+from tms_integrations.rlhf import _requests, _sources
 from tms_integrations.rlhf._options import Options, parse_tags
 from tms_integrations.rlhf._push import Pusher
 from tms_integrations.rlhf._replica import Replica, on_each
@@ -34,6 +34,7 @@ class Rollout:
         dtype: Cast floating-point weights to this on their way.
         transport: "auto" is CUDA IPC for engines on this host, and "disk" for the others.
         checkpoint_dir: For "disk": a folder that the engines see under the same path.
+        strict: Make it an error, not a warning, if an engine has no use for a pushed tensor.
 
     Raises:
         TypeError: `engines` holds something that is no engine.
@@ -53,8 +54,11 @@ class Rollout:
         dtype: torch.dtype | None = None,
         transport: Literal["auto", "ipc", "disk"] = "auto",
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        strict: bool = False,
     ) -> None:
-        options = Options.parse(timeout, in_flight, bucket_size, dtype, transport, checkpoint_dir)
+        options = Options.parse(
+            timeout, in_flight, bucket_size, dtype, transport, checkpoint_dir, strict
+        )
         self._replicas = connect_all(engines, options, api_key, admin_api_key)
         self._pusher = Pusher(self._replicas, options)
         self._lock = threading.RLock()
@@ -88,7 +92,9 @@ class Rollout:
         with self._noting_states():
             yield
         with self._lock:
-            failures = {} if weights is None else self._push(weights)
+            failures = on_each(self._replicas, Replica.refresh)
+            if weights is not None:
+                failures = self._push(weights, failures)
             ready = [replica for replica in self._replicas if replica.index not in failures]
             failures |= on_each(ready, lambda replica: replica.resume(TAGS))
             self._report("step", failures)
@@ -109,9 +115,14 @@ class Rollout:
         """
         chosen, action = parse_tags(tags), "release_memory_occupation"
         keep = keep_weights is None or keep_weights
+
+        def release(replica: Replica) -> None:
+            replica.refresh()
+            replica.release(chosen, keep)
+
         with self._lock:
             self._check(action, lambda replica: replica.check_can_release(chosen, keep_weights))
-            self._report(action, on_each(self._replicas, lambda r: r.release(chosen, keep)))
+            self._report(action, on_each(self._replicas, release))
 
     def resume_memory_occupation(self, tags: Tag | Iterable[Tag] | None = None) -> None:
         """Bring back the memory of `tags`. An engine serves once it has all, and valid weights.
@@ -125,7 +136,9 @@ class Rollout:
         """
         chosen = parse_tags(tags)
         with self._lock:
-            failures = on_each(self._replicas, lambda replica: replica.resume(chosen))
+            failures = on_each(self._replicas, Replica.refresh)
+            ready = [replica for replica in self._replicas if replica.index not in failures]
+            failures |= on_each(ready, lambda replica: replica.resume(chosen))
             self._report("resume_memory_occupation", failures)
 
     def update_weights(self, named_tensors: Weights) -> None:
@@ -141,63 +154,91 @@ class Rollout:
         Raises:
             TypeError, ValueError: The source is empty, or holds something that cannot be pushed.
             PausedMemoryError: A tensor is paused without a backup.
-            RolloutError: A replica did not take the weights.
+            RolloutError: A replica loaded none of the tensors, failed to load one, or is left with
+                undefined parameters. It stays out of service.
         """
         _sources.check_source(named_tensors)
         with self._lock:
             self._check("update_weights", self._pusher.check_can_push)
-            self._report("update_weights", self._push(named_tensors))
+            failures = on_each(self._replicas, Replica.refresh)
+            self._report("update_weights", self._push(named_tensors, failures))
 
     def generate(
-        self, prompts: Iterable[Iterable[int]], *, max_new_tokens: int, **sampling: Any
+        self, prompts: Iterable[Iterable[int]], *, max_new_tokens: int, n: int = 1, **sampling: Any
     ) -> list[Completion]:
-        """Complete each list of token ids once, spread over the replicas that are serving.
+        """Complete each list of token ids `n` times, spread over the replicas that are serving.
 
         Args:
             prompts: Lists, arrays or tensors of token ids.
             max_new_tokens: The most tokens that a completion may have.
+            n: How many completions to sample for each prompt.
             **sampling: Passed to the engines: `temperature`, `top_p`, `ignore_eos` and so on.
 
         Returns:
-            One completion for each prompt, in their order.
+            One flat list: the first prompt's `n` completions, then the second's, and so on.
 
         Raises:
-            TypeError, ValueError: A prompt is empty, or is not a list of token ids.
+            TypeError, ValueError: A prompt is empty or no list of token ids, or a count is wrong.
             RolloutError: No replica is serving, or one failed to answer.
         """
-        batch = _token_lists(prompts)
-        if sampling.get("n", 1) != 1:
-            raise ValueError("n must be 1: repeat a prompt to sample it several times")
+        batch = _requests.token_lists(prompts)
+        request = _requests.request(max_new_tokens, n, sampling)
         if not self._replicas:
             raise ValueError("this Rollout was given no engine to generate with")
+        if not batch:
+            return []
+        self._refresh_unless_busy()
         serving = [replica for replica in self._replicas if replica.state.serving]
         if not serving:
             refusal = EngineError("it takes no requests now")
-            self._report("generate", dict.fromkeys(range(len(self._replicas)), refusal))
+            self._raise("generate", dict.fromkeys(range(len(self._replicas)), refusal))
         serving = serving[: len(batch)]
-        completions: list[Any] = [None] * len(batch)
+        shares: dict[int, list[Completion]] = {}
 
         def complete(replica: Replica) -> None:
             # Neighbours often share a prefix, so each replica gets a run of them.
             turn, turns = serving.index(replica), len(serving)
-            share = slice(len(batch) * turn // turns, len(batch) * (turn + 1) // turns)
-            replies = replica.client.generate(batch[share], max_new_tokens, sampling)
-            if len(replies) != len(batch[share]):
-                raise EngineError(f"it gave {len(replies)} answers to {len(batch[share])} prompts")
-            completions[share] = replies
+            share = batch[len(batch) * turn // turns : len(batch) * (turn + 1) // turns]
+            labelled = dataclasses.replace(request, weights_version=replica.weights_version)
+            replies = shares[turn] = replica.client.generate(share, labelled)
+            if len(replies) != len(share) * request.n:
+                raise EngineError(f"it gave {len(replies)} answers, not {len(share) * request.n}")
 
-        self._report("generate", on_each(serving, complete))
-        return completions
+        self._raise("generate", on_each(serving, complete))
+        return [completion for turn in sorted(shares) for completion in shares[turn]]
 
-    def _push(self, weights: Weights) -> dict[int, Exception]:
+    def _refresh_unless_busy(self) -> None:
+        """While another thread is in a call, that call keeps the states up to date."""
+        if self._lock.acquire(blocking=False):
+            try:
+                failures = on_each(self._replicas, Replica.refresh)
+            finally:
+                self._lock.release()
+            # A replica that was out of service already does not hold up the others.
+            self._raise("generate", {i: e for i, e in failures.items() if self.states[i].serving})
+
+    def _push(self, weights: Weights, failures: dict[int, Exception]) -> dict[int, Exception]:
         with self._noting_states():
-            return self._pusher.push(weights)
+            try:
+                return self._pusher.push(weights, failures)
+            except Exception:
+                self._refresh_after_failure(self._replicas)
+                raise
 
     def _check(self, action: str, check: Callable[[Replica], None]) -> None:
         """Refuse before any replica has changed."""
-        self._report(action, on_each(self._replicas, check))
+        self._raise(action, on_each(self._replicas, check))
 
     def _report(self, action: str, failures: dict[int, Exception]) -> None:
+        """Raise for `failures`, with the states that the engines have now."""
+        if failures:
+            self._refresh_after_failure([self._replicas[index] for index in failures])
+            self._raise(action, failures)
+
+    def _refresh_after_failure(self, replicas: list[Replica]) -> None:
+        on_each([each for each in replicas if each.answers], Replica.refresh_after_failure)
+
+    def _raise(self, action: str, failures: dict[int, Exception]) -> None:
         report(action, failures, [replica.name for replica in self._replicas], self.states)
 
     @contextlib.contextmanager
@@ -209,14 +250,3 @@ class Rollout:
         except BaseException as error:
             note_states(error, self.states)
             raise
-
-
-def _token_lists(prompts: Iterable[Any]) -> list[list[int]]:
-    try:
-        rows: Sequence[Any] = [p.tolist() if hasattr(p, "tolist") else p for p in prompts]
-        batch = [[operator.index(token) for token in row] for row in rows]
-    except TypeError:
-        raise TypeError("prompts are lists of token ids, such as [[1, 2, 3], [4, 5]]") from None
-    if not all(batch):
-        raise ValueError("a prompt holds no token")
-    return batch

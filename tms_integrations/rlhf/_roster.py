@@ -1,6 +1,6 @@
 """Turns what the user passed as `engines` into connected replicas."""
 
-from concurrent.futures import ThreadPoolExecutor
+import functools
 from typing import Any, cast
 
 from tms_integrations._engines.client.http import Server
@@ -10,6 +10,7 @@ from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._ray import ActorClient, is_actor
 from tms_integrations.rlhf._replica import Replica
 from tms_integrations.rlhf._state import report
+from tms_integrations.rlhf._threads import run_all
 
 
 def connect_all(
@@ -39,24 +40,15 @@ def connect_all(
         identities.append(identity)
         names.append(f"replica {index} ({label})")
 
-    replicas: list[Replica] = []
-    failures: dict[int, Exception] = {}
-    with ThreadPoolExecutor(len(targets), "tms-rlhf") as threads:
-        pending = {
-            index: threads.submit(_connect, index, names[index], target, options)
-            for index, target in enumerate(targets)
-            if isinstance(target, Server | ActorClient)
-        }
-        for index, (name, target) in enumerate(zip(names, targets, strict=True)):
-            try:
-                future = pending.get(index)
-                replicas.append(
-                    future.result() if future else _connect(index, name, target, options)
-                )
-            except Exception as error:
-                failures[index] = error
-    report("connecting", failures, names)
-    return replicas
+    replicas: dict[int, Replica] = {}
+
+    def connect(index: int) -> None:
+        replicas[index] = _connect(index, names[index], targets[index], options)
+
+    work = {index: functools.partial(connect, index) for index in range(len(targets))}
+    here = [index for index in work if not isinstance(targets[index], Server | ActorClient)]
+    report("connecting", run_all(work, here), names)
+    return [replicas[index] for index in work]
 
 
 def _connect(
@@ -70,4 +62,4 @@ def _connect(
         client, local, in_process = target, True, True
     automatic = "ipc" if local else "disk"
     transport = automatic if options.transport == "auto" else options.transport
-    return Replica(index, name, client, transport, in_process, options.abort)
+    return Replica(index, name, client, options, transport, in_process)

@@ -1,18 +1,23 @@
 """What state a replica is in, and the errors that say so."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import Tag
 from tms_integrations.errors import MemorySaverError
-
-_logger = logging.getLogger("tms_integrations")
 
 
 @dataclass(frozen=True)
 class ReplicaState:
-    """One engine, as far as its `Rollout` knows. `str()` adds the way back to serving."""
+    """One engine, as it was at the end of the last call. `str()` adds the way back to serving.
+
+    Attributes:
+        name: The replica's index, with its URL or its kind.
+        serving: Whether it takes requests, and has valid weights for them.
+        released: The tags that have to be resumed before it can serve.
+        weights_valid: False if its weights are undefined or half-updated.
+    """
 
     name: str
     serving: bool
@@ -73,4 +78,4 @@ def note_states(error: BaseException, states: Sequence[ReplicaState]) -> None:
         if note not in notes:
             notes.append(note)
             if not hasattr(error, "add_note"):  # Python 3.10 prints no notes
-                _logger.warning("%s", note)
+                logger.warning("%s", note)

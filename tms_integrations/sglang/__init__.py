@@ -1,6 +1,7 @@
 """The SGLang plugin: `--enable-memory-saver` runs on our core once this package is installed."""
 
 from tms_integrations._engines.plugin.support import EngineStatus, Support
+from tms_integrations.sglang import _targets
 
 __all__ = ["DISCARD_PARAMETERS", "register", "status"]
 
@@ -16,6 +17,8 @@ _SUPPORT = Support(
     groups=("sglang.srt.plugins",),
     allow_list="SGLANG_PLUGINS",
     empty_allow_list_allows_all=True,
+    targets=(*_targets.AT_LOAD, *_targets.WHEN_ENABLED),
+    fallback="its own memory saver",
 )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -18,8 +18,7 @@ from sglang.srt.model_executor.runner_utils.pool import (
 from sglang.srt.runtime_context import get_parallel
 
 from tms_integrations import _memory, settings, torch_memory_saver
-from tms_integrations._engines.plugin.memory import EngineMemory
-from tms_integrations._engines.plugin.parameters import discardable_ranges
+from tms_integrations._engines.plugin.memory import EngineMemory, Release
 
 
 class Adapter:
@@ -31,7 +30,8 @@ class Adapter:
         self._engine = engine
         self._logger = logger
         self._collected: list[str] | None = None
-        self.kept: set[str] = set()
+        self.kept: set[str] = set()  # the tags of which at least one region has a backup
+        self.keeps_target: bool | None = None
 
     @functools.cached_property
     def memory(self) -> EngineMemory:
@@ -55,6 +55,8 @@ class Adapter:
     def region(self, tag: str, enable_cpu_backup: bool = False) -> AbstractContextManager[Any]:
         _ = self.memory
         place = settings.BACKUP.get() if enable_cpu_backup else None
+        if tag == WEIGHTS and self.keeps_target is None:  # The target model is loaded first.
+            self.keeps_target = enable_cpu_backup
         if place:
             self.kept.add(tag)
         return torch_memory_saver.region(
@@ -69,7 +71,7 @@ class Adapter:
 
     def pause(self, tag: str) -> None:
         if self._collected is None:
-            self.release([tag])
+            self.memory.release(Release(backups_of([tag])))
         else:
             self._collected.append(tag)
 
@@ -85,16 +87,7 @@ class Adapter:
         finally:
             self._collected = None
 
-    def release(self, tags: Iterable[str], overwritten: Collection[int] = ()) -> list[str]:
-        """Pause `tags`, all or none. Weights whose storages are in `overwritten` are not kept."""
-        plan = _plan(tags)
-        discard = discardable_ranges(WEIGHTS, overwritten) if WEIGHTS in plan else []
-        return self.memory.release(plan, discard)
 
-    def ready(self) -> None:
-        self.memory.ready(_plan(sorted(self.kept)), prepare_by_default=True)
-
-
-def _plan(tags: Iterable[str]) -> dict[str, str | None]:
+def backups_of(tags: Iterable[str]) -> dict[str, str | None]:
     # Replays read constants from the graph pool, whichever runner captured into it.
     return {tag: settings.BACKUP.get() if tag == GRAPHS else None for tag in tags}

@@ -1,41 +1,41 @@
 """Carries a failed resume from the scheduler to whoever asked for it.
 
-SGLang's reply to a resume has no verdict, and an exception in the scheduler ends the server. The
-reply's request id is unused and survives both of SGLang's wire formats, so it carries the failure.
+SGLang's reply to a resume has no field for a failure, and an exception in the scheduler ends the
+server. The reply's request id is unused and survives both wire formats, so it carries the failure.
 """
 
+import json
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
-_MARK = "tms-integrations failure: "
+from tms_integrations._engines.plugin.failures import Failure
+
+_PREFIX = "tms-integrations failure: "
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
-def attach(reply: Any, failure: str) -> Any:
-    """Mark `reply` as failed, with the text from `describe`."""
-    reply.rid = _MARK + failure
+def attach(reply: Any, failure: Failure) -> Any:
+    reply.rid = _PREFIX + json.dumps([failure.kind, failure.message])
     return reply
+
+
+def carried_by(reply: Any) -> Failure | None:
+    text = getattr(reply, "rid", None)
+    if isinstance(text, str) and text.startswith(_PREFIX):
+        return Failure(*json.loads(text.removeprefix(_PREFIX)))
+    return None
 
 
 def check(reply: Any) -> Any:
     """Return `reply`, or raise the failure that it carries."""
-    carried = getattr(reply, "rid", None)
-    if not (isinstance(carried, str) and carried.startswith(_MARK)):
+    failure = carried_by(reply)
+    if failure is None:
         return reply
-    from tms_integrations import errors
-
-    failure = carried.removeprefix(_MARK)
-    name, _, message = failure.partition(": ")
-    kinds = {kind.__name__: kind for kind in (errors.OutOfMemoryError, errors.BackupError)}
-    error: Any = kinds[name](message) if name in kinds else errors.MemorySaverError(failure)
+    error: Any = failure.as_error()
     # SGLang's HTTP server answers with this attribute.
-    retry = isinstance(error, errors.OutOfMemoryError)
+    may_pass = failure.kind == "OutOfMemoryError"
     error.status_code = (
-        HTTPStatus.SERVICE_UNAVAILABLE if retry else HTTPStatus.INTERNAL_SERVER_ERROR
+        HTTPStatus.SERVICE_UNAVAILABLE if may_pass else HTTPStatus.INTERNAL_SERVER_ERROR
     )
     raise error
 

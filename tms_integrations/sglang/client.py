@@ -2,39 +2,68 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from http import HTTPStatus
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
-from tms_integrations._engines.client.http import Server
+from tms_integrations._engines.client import event_loop
+from tms_integrations._engines.client.http import Server, StatusError, field, nothing
 from tms_integrations._engines.client.protocol import (
     TAGS,
     Bucket,
     Completion,
     EngineError,
     Handle,
+    NoAnswerError,
+    Outcome,
+    Request,
+    Status,
     Tag,
     Traits,
+    WeightsStatus,
+    version_in,
 )
-from tms_integrations.sglang import DISCARD_PARAMETERS
+from tms_integrations._engines.wording import printable
+from tms_integrations.sglang import DISCARD_PARAMETERS, _commands
+
+T = TypeVar("T")
+_Info = Mapping[str, Any]
 
 ENGINE_KIND = "an sgl.Engine"
 SERVER_KIND = "an SGLang server"
+_ABORTED = 499
 
-# Each key is the name of a route, and of a method of the tokenizer manager.
-_REQUEST_TYPES = {
-    "pause_generation": "PauseGenerationReqInput",
-    "continue_generation": "ContinueGenerationReqInput",
-    "release_memory_occupation": "ReleaseMemoryOccupationReqInput",
-    "resume_memory_occupation": "ResumeMemoryOccupationReqInput",
-    "begin_weight_update": "BeginWeightUpdateReqInput",
-    "update_weights_from_tensor": "UpdateWeightsFromTensorReqInput",
-    "end_weight_update": "EndWeightUpdateReqInput",
-    "update_weights_from_disk": "UpdateWeightFromDiskReqInput",
+
+def _flags(reply: Any) -> list[bool]:
+    if not (isinstance(reply, list) and all(isinstance(flag, bool) for flag in reply)):
+        raise TypeError(reply)
+    return reply
+
+
+def _plain_text(reply: Any) -> None:
+    if reply.lstrip().startswith("<"):
+        raise ValueError(reply)
+
+
+# Each key is the name of a route, and of a method of the tokenizer manager. It has the type of its
+# request, and a function that recognises the server's reply.
+_OPERATIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "pause_generation": ("PauseGenerationReqInput", field("status", str)),
+    "continue_generation": ("ContinueGenerationReqInput", field("status", str)),
+    "release_memory_occupation": ("ReleaseMemoryOccupationReqInput", nothing),
+    "resume_memory_occupation": ("ResumeMemoryOccupationReqInput", nothing),
+    "begin_weight_update": ("BeginWeightUpdateReqInput", field("success", bool)),
+    "update_weights_from_tensor": ("UpdateWeightsFromTensorReqInput", field("success", bool)),
+    "end_weight_update": ("EndWeightUpdateReqInput", field("message", str)),
+    "update_weights_from_disk": ("UpdateWeightFromDiskReqInput", field("message", str)),
+    "update_weight_version": ("UpdateWeightVersionReqInput", field("success", bool)),
+    "set_internal_state": ("SetInternalStateReq", _flags),
 }
 
 
@@ -46,45 +75,54 @@ def for_engine(engine: Any, timeout: float) -> EngineClient | None:
 
 def for_server(server: Server) -> ServerClient | None:
     """A client if `server` has SGLang's routes, or else None."""
-    return ServerClient(server) if server.has_route("/model_info") else None
+    return (
+        ServerClient(server) if server.has_route("/model_info", field("model_path", str)) else None
+    )
 
 
 class _Client(ABC):
     """The order of calls, which is the same in this process and over HTTP."""
 
+    _has_plugin = False
+    _keeps_weights = False
+
     @abstractmethod
-    def _call(self, operation: str, **fields: Any) -> None: ...
+    def _call(self, operation: str, **fields: Any) -> Any: ...
 
     @abstractmethod
     def _flush_when_idle(self) -> None: ...
 
     @abstractmethod
-    def _server_info(self) -> Mapping[str, Any]: ...
+    def _server_info(self, read: Callable[[_Info], T]) -> T: ...
 
     @abstractmethod
-    def _generate(self, **request: Any) -> Any: ...
+    def _admits_requests(self) -> bool: ...
+
+    @abstractmethod
+    def _generate(self, read: Callable[[Any], T], **request: Any) -> T: ...
 
     def reports(self) -> list[dict[str, Any]]:
-        """The plugin's report for each replica. The list is empty if the plugin is off."""
-        states = self._server_info()["internal_states"]
-        return [state["memory_saver"] for state in states if "memory_saver" in state]
+        """The plugin's report for each rank. The list is empty if the plugin is off."""
+        return self._server_info(_reports)
 
     def describe(self) -> Traits:
-        info = self._server_info()
-        return Traits(
-            always_keeps=not all("memory_saver" in state for state in info["internal_states"]),
-            keep_obstacle=None
-            if info["enable_weights_cpu_backup"]
-            else "SGLang keeps released weights only with --enable-weights-cpu-backup",
-            ranks=info["tp_size"] * info["pp_size"],
-            release_obstacle=None
-            if info["enable_memory_saver"]
-            else "SGLang frees no memory unless it is started with --enable-memory-saver",
-            ipc_obstacle=None
-            if info["dp_size"] == 1
-            else "SGLang takes no tensors when dp_size > 1: start one replica for each, "
-            "or pass transport='disk'",
-        )
+        traits = self._server_info(_traits)
+        self._has_plugin, self._keeps_weights = traits.verifies, not traits.keep_obstacle
+        return traits
+
+    def status(self) -> Status:
+        admitting = self._admits_requests()
+        if not self._has_plugin:
+            return Status(admitting)
+
+        def read(info: _Info) -> Status:
+            reports = _reports(info)
+            paused = (t for t in TAGS for one in reports if one["tags"][t]["state"] == "paused")
+            return Status(
+                admitting, frozenset(paused), WeightsStatus.of([one["weights"] for one in reports])
+            )
+
+        return self._server_info(read)
 
     def drain(self, abort: bool) -> None:
         # SGLang has no pause that lets requests finish, but a flush can wait for them.
@@ -94,8 +132,9 @@ class _Client(ABC):
         self._flush_when_idle()
 
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
-        # Without our plugin, SGLang passes over a tag that it does not know.
-        extra = [DISCARD_PARAMETERS] if "weights" in tags and not keep_weights else []
+        # With this tag, the plugin backs up what no push replaces, even without the backup flag.
+        discard = "weights" in tags and not (keep_weights and self._keeps_weights)
+        extra = [DISCARD_PARAMETERS] if discard else []
         self._call("release_memory_occupation", tags=[*sorted(tags), *extra])
 
     def resume(self, tags: Collection[Tag]) -> None:
@@ -106,13 +145,14 @@ class _Client(ABC):
         self._call("continue_generation")
 
     def begin_update(self) -> None:
+        self._command(_commands.BEGIN_PUSH)
         try:
-            self._call("begin_weight_update")
+            self._call("begin_weight_update", selector="target")
         except EngineError as error:
-            if "already open" not in str(error):
+            if self._has_plugin or isinstance(error, NoAnswerError):
                 raise
-            self.cancel_update()
-            self._call("begin_weight_update")
+            self.cancel_update()  # A trainer that died may have left its session open.
+            self._call("begin_weight_update", selector="target")
 
     def load(self, bucket: Bucket) -> None:
         self._call(
@@ -120,29 +160,50 @@ class _Client(ABC):
             serialized_named_tensors=[_payload(bucket, handle) for (handle,) in bucket.handles],
             load_format="flattened_bucket",
             flush_cache=False,
+            selector="target",
         )
 
-    def end_update(self) -> None:
-        self._call("end_weight_update")
+    def end_update(self) -> Outcome | None:
+        message = self._call("end_weight_update")
         self._flush_when_idle()
+        return self._outcome(message)
+
+    def reload(self, folder: str) -> Outcome | None:
+        self._command(_commands.BEGIN_PUSH)
+        request = {"model_path": folder, "load_format": "safetensors"}
+        return self._outcome(self._call("update_weights_from_disk", **request))
+
+    def commit(self, version: int) -> None:
+        self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
+        self._command(_commands.COMMIT_PUSH, version)
 
     def cancel_update(self) -> None:
-        # It closes the session even when it complains that the update is incomplete.
-        with contextlib.suppress(EngineError):
-            self._call("end_weight_update")
+        self._command(_commands.ABANDON_PUSH)
+        if not self._has_plugin:
+            # It closes the session even when it complains that the update is incomplete.
+            with contextlib.suppress(EngineError):
+                self._call("end_weight_update")
 
-    def reload(self, folder: str) -> None:
-        self._call("update_weights_from_disk", model_path=folder, load_format="safetensors")
-
-    def generate(
-        self, prompts: list[list[int]], max_new_tokens: int, sampling: Mapping[str, Any]
-    ) -> list[Completion]:
-        replies = self._generate(
-            input_ids=prompts,
-            sampling_params={**sampling, "max_new_tokens": max_new_tokens},
+    def generate(self, prompts: list[list[int]], request: Request) -> list[Completion]:
+        return self._generate(
+            lambda replies: [_completion(reply, request) for reply in replies],
+            # SGLang's Rust front end has no `n`, so each prompt is repeated.
+            input_ids=[prompt for prompt in prompts for _ in range(request.n)],
+            sampling_params={**request.sampling, "max_new_tokens": request.max_new_tokens},
             return_logprob=True,
         )
-        return [_completion(reply["meta_info"]) for reply in replies]
+
+    def _command(self, name: str, value: int = 1) -> None:
+        if self._has_plugin and not all(
+            self._call("set_internal_state", server_args={name: value})
+        ):
+            raise EngineError(f"the plugin could not run {name}; the engine's log has the cause")
+
+    def _outcome(self, message: str) -> Outcome | None:
+        try:
+            return Outcome.of(_commands.decode_reports(message)) if self._has_plugin else None
+        except ValueError:
+            raise EngineError(f"the plugin did not follow the push: {printable(message)}") from None
 
 
 class EngineClient(_Client):
@@ -150,38 +211,61 @@ class EngineClient(_Client):
 
     def __init__(self, engine: Any, timeout: float) -> None:
         self._engine = engine
+        self._manager = engine.tokenizer_manager
         self._timeout = timeout
 
-    def _loop(self) -> Any:
-        if self._engine.loop.is_running():
-            raise EngineError(
-                "this sgl.Engine's event loop is running, so it cannot take blocking calls: "
-                "drive it from synchronous code, or start it as a server and pass the URL"
-            )
-        return self._engine.loop
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        bound = getattr(self._manager, "event_loop", None)
+        loop = bound or self._engine.loop
+        if loop is not event_loop.running_here():
+            return event_loop.run(coroutine, loop)
+        # The engine was made inside the loop that is now waiting for this call.
+        if bound is None:
+            with contextlib.closing(asyncio.new_event_loop()) as own:
+                try:
+                    return event_loop.run(coroutine, own)
+                finally:
+                    event_loop.run(self._unbind(), own)
+        coroutine.close()
+        raise EngineError(
+            "this sgl.Engine is tied to the event loop that is making this call, so the call would "
+            "block it. Make the call in a thread: await asyncio.to_thread(rollout.generate, ...)"
+        )
 
-    def _call(self, operation: str, **fields: Any) -> None:
+    async def _unbind(self) -> None:
+        """SGLang ties itself to the loop of its first call. Undo that, so any loop can be next."""
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._manager.asyncio_tasks -= tasks
+        self._manager.event_loop = None
+
+    def _call(self, operation: str, **fields: Any) -> Any:
         # Engine has no method to pause with, so every call goes to its tokenizer manager.
         from sglang.srt.managers import io_struct
 
-        request = getattr(io_struct, _REQUEST_TYPES[operation])(**fields)
-        method = getattr(self._engine.tokenizer_manager, operation)
-        reply = self._loop().run_until_complete(method(request))
-        if reply is not None and not reply[0]:
-            raise EngineError(f"{operation} failed: {reply[1]}")
+        request = getattr(io_struct, _OPERATIONS[operation][0])(**fields)
+        reply = self._run(getattr(self._manager, operation)(request))
+        if isinstance(reply, tuple) and not reply[0]:
+            raise EngineError(f"{operation} failed: {printable(reply[1])}")
+        return reply[1] if isinstance(reply, tuple) else reply
 
     def _flush_when_idle(self) -> None:
-        flush = self._engine.tokenizer_manager.flush_cache
-        reply = self._loop().run_until_complete(flush(timeout_s=self._timeout))
+        reply = self._run(self._manager.flush_cache(timeout_s=self._timeout))
         if not reply.success:
             raise EngineError(f"flush_cache failed: {reply.message}")
 
-    def _server_info(self) -> Mapping[str, Any]:
-        self._loop()
-        return dict(self._engine.get_server_info())
+    def _server_info(self, read: Callable[[_Info], T]) -> T:
+        states = self._run(self._manager.get_internal_state())
+        # Each state starts with the server's arguments.
+        return read({**states[0], "internal_states": states})
 
-    def _generate(self, **request: Any) -> Any:
-        return self._engine.generate(**request)
+    def _admits_requests(self) -> bool:
+        return not self._manager.is_pause
+
+    def _generate(self, read: Callable[[Any], T], **request: Any) -> T:
+        return read(self._run(self._engine.async_generate(**request)))
 
 
 class ServerClient(_Client):
@@ -189,21 +273,63 @@ class ServerClient(_Client):
 
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._continued = False
 
-    def _call(self, operation: str, **fields: Any) -> None:
+    def _call(self, operation: str, **fields: Any) -> Any:
         if payloads := fields.get("serialized_named_tensors"):
             fields["serialized_named_tensors"] = [base64.b64encode(p).decode() for p in payloads]
-        self._server.post(f"/{operation}", fields, admin=True)
+        self._continued &= operation != "pause_generation"
+        reply = self._server.post(f"/{operation}", _OPERATIONS[operation][1], fields, admin=True)
+        self._continued |= operation == "continue_generation"
+        return reply
 
     def _flush_when_idle(self) -> None:
         query = {"timeout": self._server.timeout}
-        self._server.post("/flush_cache", query=query, admin=True, grace=5)
+        self._server.post("/flush_cache", _plain_text, query=query, admin=True, grace=5)
 
-    def _server_info(self) -> Mapping[str, Any]:
-        return dict(self._server.get("/server_info"))
+    def _server_info(self, read: Callable[[_Info], T]) -> T:
+        return self._server.get("/server_info", read)
 
-    def _generate(self, **request: Any) -> Any:
-        return self._server.post("/generate", request)
+    def _admits_requests(self) -> bool:
+        # /ready also fails from a health check that met a release until the next health check.
+        # So it is not asked once this client has told the server to continue.
+        if self._continued:
+            return True
+        try:
+            self._server.get("/ready", nothing)
+        except StatusError as error:
+            if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                raise
+            return False
+        return True
+
+    def _generate(self, read: Callable[[Any], T], **request: Any) -> T:
+        return self._server.post("/generate", read, request)
+
+
+def _reports(info: _Info) -> list[dict[str, Any]]:
+    replicas = [state.get("memory_saver") for state in info["internal_states"]]
+    if not all(replicas):
+        return []
+    # With attention data parallelism, every replica lists the same ranks.
+    return list({rank["worker"]: rank for each in replicas for rank in each["ranks"]}.values())
+
+
+def _traits(info: _Info) -> Traits:
+    return Traits(
+        ranks=info["tp_size"] * info["pp_size"],
+        verifies=bool(_reports(info)),
+        keep_obstacle=None
+        if info["enable_weights_cpu_backup"]
+        else "SGLang keeps released weights only with --enable-weights-cpu-backup",
+        release_obstacle=None
+        if info["enable_memory_saver"]
+        else "SGLang frees no memory unless it is started with --enable-memory-saver",
+        ipc_obstacle=None
+        if info["dp_size"] == 1
+        else "SGLang takes no tensors when dp_size > 1: start one replica for each, "
+        "or pass transport='disk'",
+    )
 
 
 def _payload(bucket: Bucket, handle: Handle) -> bytes:
@@ -230,8 +356,18 @@ def _payload(bucket: Bucket, handle: Handle) -> bytes:
     return pickle.dumps({"flattened_tensor": tensor, "metadata": metadata}, protocol=4)
 
 
-def _completion(info: Mapping[str, Any]) -> Completion:
-    if info["finish_reason"]["type"] == "abort":
-        raise EngineError(f"a request was aborted: {info['finish_reason'].get('message')}")
-    rows = info["output_token_logprobs"]
-    return Completion([row[1] for row in rows], [row[0] for row in rows])
+def _completion(reply: _Info, request: Request) -> Completion:
+    if error := reply.get("error"):  # The Rust front end puts this in a request's place.
+        if error["code"] != _ABORTED:
+            raise EngineError(f"a request failed: {printable(error['message'])}")
+        return Completion([], [], "abort", request.weights_version)
+    info = reply["meta_info"]
+    reason = info["finish_reason"]["type"]
+    # A request that was aborted before its first token may have no such list.
+    rows = info.get("output_token_logprobs") or []
+    return Completion(
+        token_ids=[row[1] for row in rows],
+        logprobs=[row[0] for row in rows],
+        finish_reason=reason,
+        weights_version=version_in(info.get("weight_version"), request.weights_version),
+    )

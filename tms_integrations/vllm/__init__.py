@@ -1,6 +1,7 @@
 """The vLLM plugin: sleep mode runs on our core once this package is installed."""
 
 from tms_integrations._engines.plugin.support import EngineStatus, Support
+from tms_integrations.vllm import _targets
 
 __all__ = ["register", "register_early", "status"]
 
@@ -13,6 +14,8 @@ _SUPPORT = Support(
     groups=("vllm.general_plugins", "vllm.platform_plugins"),
     allow_list="VLLM_PLUGINS",
     empty_allow_list_allows_all=False,
+    targets=(*_targets.AT_LOAD, *_targets.ON_WORKER),
+    fallback="its own allocator",
 )
 
 

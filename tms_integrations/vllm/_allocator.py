@@ -8,12 +8,13 @@ from typing import Any
 from vllm import device_allocator
 
 from tms_integrations import _memory, settings, torch_memory_saver
-from tms_integrations._engines.plugin.memory import EngineMemory
-from tms_integrations._engines.plugin.parameters import discardable_ranges
+from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory, Release
+from tms_integrations._engines.plugin.parameters import address_of
+from tms_integrations.vllm._models import WorkerModels
 
-WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
 GRAPHS = "cudagraph"
+KEPT_TAGS = frozenset({WEIGHTS, "runtime", GRAPHS})  # by vLLM's own sleep
 _DEFAULT = "default"
 
 
@@ -22,57 +23,70 @@ class Allocator:
 
     def __init__(self, memory: EngineMemory) -> None:
         self.memory = memory
-        self._backups: dict[str, str] = {}  # Every tag, with the choice at its last sleep.
+        self.models: WorkerModels | None = None
+        self.tags: list[str] = []
+        self.sleeps = 0
+        self.push_follows = False  # The next sleep may drop only what a push is sure to replace.
         self._shut_down = False
-
-    @property
-    def tags(self) -> list[str]:
-        return list(self._backups)
 
     @contextmanager
     def use_memory_pool(self, tag: str | None = None) -> Iterator[None]:
         tag = _DEFAULT if tag is None else tag
         with torch_memory_saver.region(tag=tag):
-            self._backups.setdefault(tag, "none")
+            self._add(tag)
             yield
 
     @contextmanager
     def cudagraph_pool(self) -> Iterator[Any]:
         pool = torch_memory_saver.graph_pool(GRAPHS)
-        self._backups.setdefault(GRAPHS, "none")
+        self._add(GRAPHS)
         yield pool
 
     def sleep(
         self, offload_tags: Iterable[str] | str | None = None, discardable: Collection[int] = ()
     ) -> None:
         """Release every tag, keeping `offload_tags` but for the weights at `discardable`."""
-        kept = _names(_DEFAULT if offload_tags is None else offload_tags)
-        place = settings.BACKUP.get()
         gc.collect()
-        self._release(
-            {tag: place if tag in kept else "none" for tag in self._backups},
-            discardable_ranges(WEIGHTS, discardable),
+        kept = _names(_DEFAULT if offload_tags is None else offload_tags)
+        self.memory.release(self.plan_sleep(kept, discardable))
+        self.sleeps += 1
+        self.push_follows = False
+
+    def plan_sleep(self, kept: Collection[str], discardable: Collection[int]) -> Release:
+        place = settings.BACKUP.get()
+        backups = {tag: place if tag in kept else "none" for tag in self.tags}
+        if self.models is None or WEIGHTS not in backups or (WEIGHTS in kept and not discardable):
+            return Release(backups)
+        if self.push_follows:
+            backups[WEIGHTS] = place
+        candidates = (
+            self.models.replaceable() if self.push_follows else self.models.all_parameters()
         )
+        dropped = {
+            name: parameter
+            for name, parameter in candidates.items()
+            if WEIGHTS not in kept or address_of(parameter) in discardable
+        }
+        # A trainer that calls the allocator itself may name tensors that are no parameters.
+        return Release(backups, dropped, () if self.push_follows else discardable)
 
     def discard(self, tags: Iterable[str] | str) -> None:
-        self._release({tag: "none" for tag in _names(tags) if tag in self._backups})
+        backups = {tag: "none" for tag in _names(tags) if tag in self.tags}
+        dropped = self.models.all_parameters() if self.models and WEIGHTS in backups else {}
+        self.memory.release(Release(backups, dropped))
 
     def wake_up(self, tags: Iterable[str] | str | None = None) -> list[str]:
         """Resume `tags`, and those that vLLM restores at any wake. Returns what was asleep."""
         asked = self.tags if tags is None else _names(tags)
         # Releases without this list wake exactly what is asked for.
-        deferrable = getattr(device_allocator, "DEFERRABLE_TAGS", self._backups)
-        due = [tag for tag in self._backups if tag in asked or tag not in deferrable]
+        deferrable = getattr(device_allocator, "DEFERRABLE_TAGS", self.tags)
+        due = [tag for tag in self.tags if tag in asked or tag not in deferrable]
         if any(_memory.is_paused(tag) for tag in due):
             gc.collect()
         return self.memory.resume(due)
 
-    def undo_wake_up(self, tags: Iterable[str]) -> None:
-        """Put tags that `wake_up` returned back as they were."""
-        self._release({tag: self._backups[tag] for tag in tags})
-
     def get_current_usage(self) -> int:
-        return sum(segment.size for segment in _memory.segments() if segment.tag in self._backups)
+        return sum(segment.size for segment in _memory.segments() if segment.tag in self.tags)
 
     @property
     def pointer_to_data(self) -> dict[int, Any]:
@@ -84,12 +98,13 @@ class Allocator:
                 is_asleep=segment.paused,
             )
             for segment in _memory.segments()
-            if segment.tag in self._backups
+            if segment.tag in self.tags
         }
 
     def release_pools(self) -> None:
         """Give back what the engine has dropped. vLLM calls this at shutdown."""
         self._shut_down = True
+        self.models = self.memory.weights = None
         gc.collect()
         _memory.trim(thorough=True)
 
@@ -102,9 +117,9 @@ class Allocator:
             self.wake_up()
             self._shut_down = False
 
-    def _release(self, plan: dict[str, str], discard: list[tuple[int, int]] | None = None) -> None:
-        for tag in self.memory.release(plan, discard or ()):
-            self._backups[tag] = plan[tag]
+    def _add(self, tag: str) -> None:
+        if tag not in self.tags:
+            self.tags.append(tag)
 
 
 def _names(tags: Iterable[str] | str) -> list[str]:

@@ -7,9 +7,11 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from tms_integrations._engines.plugin.patching import wrap
+from tms_integrations._engines.plugin import patching
+from tms_integrations.vllm import _targets
 
 _MODULE = "vllm.engine.arg_utils"
 _IMPLIED_FIELDS = {
@@ -22,12 +24,8 @@ _IMPLIED_FIELDS = {
 
 @functools.cache
 def install() -> None:
-    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
-
-    for owner in (EngineArgs, AsyncEngineArgs):  # Each dataclass has an __init__ of its own.
-        wrap(owner, "__init__", _accept_keyword)
-    wrap(EngineArgs, "add_cli_args", _add_flag)
-    EngineArgs.add_cli_args = staticmethod(EngineArgs.add_cli_args)
+    hooks = SimpleNamespace(accept_keyword=_accept_keyword, add_flag=_add_flag)
+    patching.apply(_targets.ARGUMENTS, hooks)
 
 
 def install_when_defined() -> None:

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from tms_integrations import __version__, settings
-from tms_integrations._engines.plugin.patching import wrap
-from tms_integrations._engines.plugin.support import Support
-from tms_integrations.vllm import _arguments
+from tms_integrations import settings
+from tms_integrations._engines.plugin import patching
+from tms_integrations._engines.plugin.support import Support, switched_off
+from tms_integrations.vllm import _arguments, _targets
+from tms_integrations.vllm._executor import ExecutorHooks
+from tms_integrations.vllm._server import ServerHooks
 
 # vLLM gives handlers only to loggers under its own name.
 logger = logging.getLogger("vllm.tms_integrations")
@@ -16,27 +18,44 @@ logger = logging.getLogger("vllm.tms_integrations")
 
 @functools.cache
 def register(support: Support) -> None:
-    version = support.installed_version() or "of an unknown version"
-    version_error = support.version_error(version)
     # An exception here would stop vLLM, even for someone who never uses sleep mode.
     try:
-        from vllm.v1.worker.worker_base import WorkerWrapperBase
-
         _arguments.install()
-        if version_error is None:
-            from tms_integrations.vllm import _executor, _metrics
-
-            _executor.install(_in_effect)
-            _metrics.install(_in_effect)
-        wrap(
-            WorkerWrapperBase,
-            "init_device",
-            functools.partial(_init_device, version, version_error),
-        )
+        if switched_off():
+            return
+        if support.version_error():
+            # This hook only logs, so that those who never use sleep mode see no warning.
+            patching.apply(_targets.WORKER_START, _Hooks(support))
+        elif reason := support.target_error():
+            logger.warning("%s", support.plugin_is_off(reason))
+        else:
+            patching.apply(_targets.AT_LOAD, _Hooks(support))
     except (ImportError, AttributeError) as error:
-        _log_plugin_off(
-            version_error or f"tms-integrations {__version__} does not fit vLLM {version}: {error}"
-        )
+        reason = support.version_error() or support.does_not_fit(error)
+        logger.warning("%s", support.plugin_is_off(reason))
+
+
+class _Hooks:
+    def __init__(self, support: Support) -> None:
+        self._support = support
+        self.executor = ExecutorHooks(_in_effect)
+        self.server = ServerHooks(_in_effect, logger)
+
+    def init_device(self, original: Callable[..., Any], wrapper: Any) -> Any:
+        """The worker exists by now, whatever its class, and has allocated nothing."""
+        if _in_effect(wrapper.vllm_config.model_config):
+            reason = self._support.version_error() or self._install(wrapper)
+            if reason:
+                logger.warning("%s", self._support.plugin_is_off(reason))
+        return original(wrapper)
+
+    def _install(self, wrapper: Any) -> str | None:
+        try:
+            from tms_integrations.vllm import _worker
+
+            return _worker.install(wrapper, self._support.title(), logger)
+        except (ImportError, AttributeError) as error:
+            return self._support.does_not_fit(error)
 
 
 def _in_effect(options: Any) -> bool:
@@ -49,27 +68,4 @@ def _in_effect(options: Any) -> bool:
         and getattr(options, "sleep_mode_backend", "cumem") == "cumem"
         and current_platform.is_cuda()
         and settings.PLUGIN.get()
-    )
-
-
-def _init_device(
-    version: str, version_error: str | None, original: Callable[..., Any], wrapper: Any
-) -> Any:
-    """The worker exists by now, whatever its class, and has allocated nothing."""
-    if _in_effect(wrapper.vllm_config.model_config):
-        if version_error:
-            _log_plugin_off(version_error)
-        else:
-            from tms_integrations.vllm import _worker
-
-            if obstacle := _worker.install(wrapper.worker, f"vLLM {version}", logger):
-                _log_plugin_off(obstacle)
-    return original(wrapper)
-
-
-def _log_plugin_off(reason: str) -> None:
-    logger.warning(
-        "%s. The plugin is OFF and vLLM keeps its own allocator; set %s=0 if you mean that.",
-        reason,
-        settings.PLUGIN.variable,
     )

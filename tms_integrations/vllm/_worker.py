@@ -5,7 +5,6 @@ worker's methods themselves.
 """
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,56 +14,98 @@ from vllm.device_allocator.cumem import CuMemAllocator
 
 from tms_integrations import _memory, settings
 from tms_integrations._base.units import format_bytes
-from tms_integrations._engines.plugin.memory import EngineMemory
-from tms_integrations._engines.plugin.patching import wrap
+from tms_integrations._engines.plugin import patching
+from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory
+from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
-from tms_integrations.vllm._allocator import GRAPHS, KV_CACHE, WEIGHTS, Allocator
+from tms_integrations.vllm import _targets
+from tms_integrations.vllm._allocator import KEPT_TAGS, KV_CACHE, Allocator
+from tms_integrations.vllm._models import WorkerModels
+from tms_integrations.vllm._updates import UpdateHooks
 
 _POLL_SECONDS = 0.2
+_SPARE_BYTES = 64 << 20  # The driver cannot hand out the last few MiB that it reports as free.
 
 
-def install(worker: Any, engine: str, logger: logging.Logger) -> str | None:
-    """Returns None, or why this worker has to stay on vLLM's allocator."""
-    allocator = CuMemAllocator.instance
+def install(wrapper: Any, engine: str, logger: logging.Logger) -> str | None:
+    """Returns None, or why the wrapper's worker has to stay on vLLM's allocator."""
+    worker, allocator = wrapper.worker, CuMemAllocator.instance
     if isinstance(allocator, Allocator):
         allocator.reopen()
     elif allocator is not None and allocator.pointer_to_data:
         return "This process already holds memory from vLLM's allocator"
     else:
         name = f"dp{worker.vllm_config.parallel_config.data_parallel_index}-rank{worker.rank}"
-        allocator = CuMemAllocator.instance = Allocator(EngineMemory(engine, name, logger))
+        allocator = Allocator(EngineMemory(engine, name, logger))
 
     hooks = WorkerHooks(worker, allocator, logger)
-    wrap(worker, "compile_or_warm_up_model", hooks.warm_up)
-    wrap(worker, "sleep", hooks.sleep)
-    wrap(worker, "wake_up", hooks.wake_up)
-    worker.memory_saver_stats = allocator.memory.report
+    patching.apply(_targets.ON_WORKER, hooks, worker)
+    CuMemAllocator.instance = allocator
     worker._memory_saver = hooks
+    worker.memory_saver_stats = allocator.memory.report
+    # A client looks for this name on the wrapper, to learn whether the plugin is here.
+    wrapper.memory_saver_command = worker.memory_saver_command = hooks.command
     return None
 
 
 class WorkerHooks:
+    """The hooks of `_targets.ON_WORKER`, and the steps by which several workers agree."""
+
     def __init__(self, worker: Any, allocator: Allocator, logger: logging.Logger) -> None:
         self._worker = worker
         self._allocator = allocator
         self._logger = logger
         self._woken: list[str] = []
         self._cache_woken = False
+        allocator.models = WorkerModels(worker)
+        self._state = allocator.memory.weights = WeightState(allocator.models, logger)
+        self.updates = UpdateHooks(worker, allocator.memory, self._state)
+
+    def command(self, name: str, version: int = 0) -> dict[str, Any]:
+        """Runs one of the client's commands, and returns this worker's state."""
+        if name == "status":
+            self._state.refresh(quick=True)
+        elif name == "expect_push":
+            self._allocator.push_follows = True
+        elif name == "begin_push":
+            self.updates.begin_push()
+        elif name == "abandon_push":
+            self.updates.abandon_push()
+        elif name == "commit_push":
+            self._state.commit_push(version)
+            self._allocator.memory.publish()
+        else:
+            raise ValueError(f"there is no command {name!r}")
+        asleep = {WEIGHTS: _memory.is_paused(WEIGHTS), KV_CACHE: not self._kv_is_resident()}
+        return {"released": [tag for tag in asleep if asleep[tag]], "weights": self._state.report()}
 
     def warm_up(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        kept = [tag for tag in self._allocator.tags if tag in (WEIGHTS, "runtime", GRAPHS)]
-        plan = dict.fromkeys(kept, settings.BACKUP.get())
-        self._allocator.memory.ready(plan, prepare_by_default=False)
+        kept = [tag for tag in self._allocator.tags if tag in KEPT_TAGS]
+        backups = dict.fromkeys(kept, settings.BACKUP.get())
+        self._allocator.memory.ready(backups, prepare_by_default=False)
         return result
 
+    def execute_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._allocator.memory.before_forward()
+        return original(*args, **kwargs)
+
+    def reserve_backup(self, level: int) -> None:
+        """Take the room that `sleep(level)` will need."""
+        kept, discardable = KEPT_TAGS, ()
+        if level == 2 and hasattr(self._worker, "_discardable_parameters"):
+            discardable = self._worker._discardable_parameters(self._worker.model_runner.model)
+        elif level == 2:
+            kept = KEPT_TAGS - {WEIGHTS}  # Older releases drop the whole tag.
+        self._allocator.memory.reserve(self._allocator.plan_sleep(kept, discardable))
+
     def sleep(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        kv_was_resident = not _memory.is_paused(KV_CACHE) and not self._cache_is_released()
+        kv_was_resident, sleeps = self._kv_is_resident(), self._allocator.sleeps
         try:
             original(*args, **kwargs)
         except Exception as error:
-            if isinstance(error, AssertionError) and "Memory usage increased" in str(error):
-                # vLLM's last step compares the whole device's free memory, before and after.
+            if isinstance(error, AssertionError) and self._allocator.sleeps > sleeps:
+                # vLLM's last step asserts that the whole device has no less free memory.
                 self._logger.info("Another process took GPU memory while this one fell asleep")
                 return
             if not _memory.is_paused(WEIGHTS) and kv_was_resident:
@@ -93,12 +134,15 @@ class WorkerHooks:
         """Undo the last `take_memory`."""
         if self._cache_woken:
             self._cache().release_physical()
-        self._allocator.undo_wake_up(self._woken)
+        self._allocator.memory.undo_resume(self._woken)
         self._woken, self._cache_woken = [], False
 
     def _cache(self) -> Any:
         """The extensible KV cache, which vLLM maps and unmaps itself, or None."""
         return getattr(getattr(self._worker, "model_runner", None), "extensible_kv_cache", None)
+
+    def _kv_is_resident(self) -> bool:
+        return not (_memory.is_paused(KV_CACHE) or self._cache_is_released())
 
     def _cache_is_released(self) -> bool:
         cache = self._cache()
@@ -109,17 +153,17 @@ class WorkerHooks:
         blocks = cache.num_committed_blocks
         needed = cache.physical_bytes_for(blocks)
         while True:
+            free = torch.cuda.mem_get_info()[0]
             try:
                 cache.recommit()
                 return
-            except RuntimeError as error:
+            except RuntimeError:
                 # A failed recommit forgets the cache's size: the next one would map nothing, and
                 # the engine would go on to read unmapped memory.
                 cache.release_physical()
                 cache.num_committed_blocks = blocks
-                if not re.search("out.of.memory", str(error), re.IGNORECASE):
-                    raise
-            free = torch.cuda.mem_get_info()[0]
+                if min(free, torch.cuda.mem_get_info()[0]) >= needed + _SPARE_BYTES:
+                    raise  # There was room, so waiting would not help.
             while (left := deadline - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_SECONDS))
                 if (free := torch.cuda.mem_get_info()[0]) >= needed:

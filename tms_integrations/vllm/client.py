@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import logging
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from tms_integrations._engines.client.http import Server, StatusError
+from tms_integrations._base.log import logger
+from tms_integrations._engines.client.http import Server, StatusError, field, nothing
 from tms_integrations._engines.client.protocol import (
     Bucket,
     Completion,
     EngineError,
+    FinishReason,
     Handle,
+    Outcome,
+    Request,
+    Status,
     Tag,
     Traits,
+    WeightsStatus,
+    version_in,
 )
 
-_logger = logging.getLogger("tms_integrations")
+T = TypeVar("T")
 
 ENGINE_KIND = "a vllm.LLM"
 SERVER_KIND = "a vLLM server that was started with VLLM_SERVER_DEV_MODE=1"
+_COMMAND = "memory_saver_command"
+_STATUS = field("status", str)
+_SUCCESS = field("success", bool)
 
 
 def for_engine(engine: Any) -> EngineClient | None:
@@ -34,13 +43,16 @@ def for_engine(engine: Any) -> EngineClient | None:
 
 def for_server(server: Server) -> ServerClient | None:
     """A client if `server` has vLLM's development routes, or else None."""
-    return ServerClient(server) if server.has_route("/is_sleeping") else None
+    return (
+        ServerClient(server)
+        if server.has_route("/is_sleeping", field("is_sleeping", bool))
+        else None
+    )
 
 
 class _Setup(NamedTuple):
     """How the engine was started."""
 
-    asleep: bool
     ranks: int
     sleep_mode: bool = True
     transfer_backend: str | None = "ipc"
@@ -55,6 +67,9 @@ class _Client(ABC):
     `serve`, and the client remembers what is asleep, so that no earlier wake restores it all.
     """
 
+    _has_plugin = False
+    _has_sleep_mode = False
+    _perhaps_asleep = False  # without the plugin, a pause looks the same as a sleep
     _weights_asleep = False
     _cache_asleep = False
     _sleep_failed = False
@@ -62,6 +77,9 @@ class _Client(ABC):
 
     @abstractmethod
     def _setup(self) -> _Setup: ...
+
+    @abstractmethod
+    def _is_sleeping(self) -> bool: ...
 
     @abstractmethod
     def drain(self, abort: bool) -> None: ...
@@ -77,20 +95,52 @@ class _Client(ABC):
     def _call(self, operation: str, **fields: Any) -> None: ...
 
     @abstractmethod
-    def _call_workers(self, method: str, **kwargs: Any) -> None: ...
+    def _call_workers(self, method: str, read: Callable[[list[Any]], T], **kwargs: Any) -> T: ...
+
+    @abstractmethod
+    def _label_weights(self, label: str) -> None: ...
 
     @abstractmethod
     def _reset_caches(self) -> bool: ...
 
-    def _release_cache(self) -> None:
-        self._call("release_kv_cache_memory")
+    @abstractmethod
+    def _release_cache(self) -> None: ...
 
     def _encode(self, handles: list[dict[str, Any]]) -> dict[str, Any]:
         return {"ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode()}
 
+    def _workers_have_plugin(self) -> bool:
+        # Calling a method that the workers lack would put vLLM's executor out of step with them.
+        return self._call_workers("__dir__", lambda names: all(_COMMAND in one for one in names))
+
+    def _command(self, name: str, **arguments: Any) -> None:
+        if self._has_plugin:
+            self._call_workers(_COMMAND, len, name=name, **arguments)
+
+    def reports(self) -> list[dict[str, Any]]:
+        """The plugin's report for each worker. The list is empty if the plugin is off."""
+        return self._call_workers("memory_saver_stats", list) if self._workers_have_plugin() else []
+
+    def status(self) -> Status:
+        admitting = not self._is_sleeping()
+        if not self._has_plugin:
+            self._update_unfinished = not admitting
+            self._perhaps_asleep = not admitting and self._has_sleep_mode
+            return Status(admitting)
+
+        def read(states: list[Any]) -> Status:
+            released = frozenset(tag for state in states for tag in state["released"])
+            return Status(admitting, released, WeightsStatus.of([one["weights"] for one in states]))
+
+        status = self._call_workers(_COMMAND, read, name="status")
+        self._weights_asleep = "weights" in status.released
+        self._cache_asleep = "kv_cache" in status.released
+        self._sleep_failed = False
+        return status
+
     def describe(self) -> Traits:
         setup = self._setup()
-        self._weights_asleep = self._cache_asleep = self._update_unfinished = setup.asleep
+        self._has_plugin, self._has_sleep_mode = self._workers_have_plugin(), setup.sleep_mode
         needs = []
         if setup.transfer_backend != "ipc":
             needs.append("""--weight-transfer-config '{"backend": "ipc"}'""")
@@ -99,7 +149,7 @@ class _Client(ABC):
         return Traits(
             ranks=setup.ranks,
             handle_per_tensor=True,
-            found_asleep=setup.asleep,
+            verifies=self._has_plugin,
             release_obstacle=None
             if setup.sleep_mode
             else "vLLM frees no memory unless it is started with --enable-memory-saver",
@@ -113,22 +163,26 @@ class _Client(ABC):
 
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
         if "weights" in tags:
+            if not keep_weights:
+                self._command("expect_push")
             self._weights_asleep = self._cache_asleep = self._sleep_failed = True
             self._sleep(1 if keep_weights else 2)
-            self._sleep_failed = False
+            self._sleep_failed = self._perhaps_asleep = False
             return
-        if "kv_cache" in tags and not self._cache_asleep:
+        if "kv_cache" in tags and not (self._cache_asleep or self._perhaps_asleep):
             self._release_cache()
             self._cache_asleep = True
         if "cuda_graph" in tags and not self._weights_asleep:
-            _logger.warning("vLLM releases 'cuda_graph' only together with 'weights'")
+            logger.warning("vLLM releases 'cuda_graph' only together with 'weights'")
 
     def resume(self, tags: Collection[Tag]) -> None:
+        if self._perhaps_asleep and "weights" in tags:
+            self.release(["weights"], keep_weights=True)  # Waking a paused engine would start it.
         if "weights" not in tags or not self._weights_asleep:
             return
         if self._sleep_failed:
             # A worker may have gone to sleep while the engine believes that none did.
-            self._call_workers("wake_up")
+            self._call_workers("wake_up", len)
             self._sleep_failed = False
         admitting = self._wake(["weights"])
         self._weights_asleep = False
@@ -140,21 +194,23 @@ class _Client(ABC):
         if self._sleep_failed:
             self.resume(["weights"])
         self._wake([])
-        self._weights_asleep = self._cache_asleep = False
+        self._weights_asleep = self._cache_asleep = self._perhaps_asleep = False
 
     def begin_update(self) -> None:
-        if self._update_unfinished:
+        if self._has_plugin:
+            self._command("begin_push")
+        elif self._update_unfinished or self._session_is_open():
             self.cancel_update()
         self._update_unfinished = True
         # Packed mode would make the worker copy every bucket into memory of its own first.
         self._call("init_weight_transfer_engine", init_info={"packed": False})
-        try:
-            self._call("start_weight_update")
-        except Exception as error:
-            if "already active" not in str(error):
-                raise
-            self.cancel_update()
-            self._call("start_weight_update")
+        self._call("start_weight_update")
+
+    def _session_is_open(self) -> bool:
+        """For workers without the plugin. Over HTTP, each answer comes as text."""
+        return self._call_workers(
+            "__getattr__", lambda flags: "True" in map(str, flags), attr="_weight_update_active"
+        )
 
     def load(self, bucket: Bucket) -> None:
         infos = [self._update_info(bucket, handles) for handles in bucket.handles]
@@ -176,21 +232,39 @@ class _Client(ABC):
             **self._encode(by_gpu),
         }
 
-    def end_update(self) -> None:
+    def end_update(self) -> Outcome | None:
         self._call("finish_weight_update")
         self._update_unfinished = False
         self._drop_stale_caches()
+        return self._outcome()
+
+    def reload(self, folder: str) -> Outcome | None:
+        self._command("begin_push")
+        self._call_workers("reload_weights", len, weights_path=folder)
+        self._drop_stale_caches()
+        return self._outcome()
+
+    def commit(self, version: int) -> None:
+        self._label_weights(str(version))
+        self._command("commit_push", version=version)
 
     def cancel_update(self) -> None:
-        # Only a finish makes vLLM forget its half-loaded layers, and it needs an open session,
-        # which a failed load has closed. Either call may rightly be refused.
-        for operation in ("start_weight_update", "finish_weight_update"):
-            with contextlib.suppress(Exception):
-                self._call(operation)
+        self._command("abandon_push")
+        if self._has_plugin:
+            return
+        # Only a finish makes vLLM forget its half-loaded layers. It needs an open session, which a
+        # failed load has closed, and it may refuse an update that is not whole.
+        with contextlib.suppress(Exception):
+            if not self._session_is_open():
+                self._call("start_weight_update")
+            self._call("finish_weight_update")
 
-    def reload(self, folder: str) -> None:
-        self._call_workers("reload_weights", weights_path=folder)
-        self._drop_stale_caches()
+    def _outcome(self) -> Outcome | None:
+        if not self._has_plugin:
+            return None
+        return self._call_workers(
+            _COMMAND, lambda states: Outcome.of([one["weights"] for one in states]), name="status"
+        )
 
     def _drop_stale_caches(self) -> None:
         # Releasing the KV cache has dropped them already.
@@ -213,13 +287,15 @@ class EngineClient(_Client):
         # Under an external launcher, each process has its own LLM with one worker.
         alone = parallel.distributed_executor_backend == "external_launcher"
         return _Setup(
-            asleep=self._llm.llm_engine.is_sleeping(),
             ranks=1 if alone else parallel.world_size,
             sleep_mode=config.model_config.enable_sleep_mode,
             transfer_backend=transfer and transfer.backend,
             takes_handles=self._core_is_here or envs.VLLM_ALLOW_INSECURE_SERIALIZATION,
             load_format=config.load_config.load_format,
         )
+
+    def _is_sleeping(self) -> bool:
+        return bool(self._llm.llm_engine.is_sleeping())
 
     def drain(self, abort: bool) -> None:
         wait = not abort and self._llm.llm_engine.has_unfinished_requests()
@@ -234,8 +310,12 @@ class EngineClient(_Client):
     def _call(self, operation: str, **fields: Any) -> None:
         getattr(self._llm, operation)(*([fields] if fields else []))
 
-    def _call_workers(self, method: str, **kwargs: Any) -> None:
-        self._llm.collective_rpc(method, kwargs=kwargs)
+    def _call_workers(self, method: str, read: Callable[[list[Any]], T], **kwargs: Any) -> T:
+        return read(self._llm.collective_rpc(method, kwargs=kwargs))
+
+    def _label_weights(self, label: str) -> None:
+        if hasattr(self._llm, "update_weight_version"):  # Early releases have no labels.
+            self._llm.update_weight_version(label)
 
     def _reset_caches(self) -> bool:
         self._llm.llm_engine.reset_encoder_cache()
@@ -247,27 +327,33 @@ class EngineClient(_Client):
             client = self._llm.llm_engine.engine_core
             while client.engine_core.scheduler.has_requests() or client.engine_core.batch_queue:
                 client.get_output()
-        super()._release_cache()
+        self._llm.release_kv_cache_memory()
 
     def _encode(self, handles: list[dict[str, Any]]) -> dict[str, Any]:
         return {"ipc_handles": handles} if self._core_is_here else super()._encode(handles)
 
-    def generate(
-        self, prompts: list[list[int]], max_new_tokens: int, sampling: Mapping[str, Any]
-    ) -> list[Completion]:
+    def generate(self, prompts: list[list[int]], request: Request) -> list[Completion]:
         from vllm import SamplingParams
 
         results = self._llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
-            SamplingParams(**{**sampling, "max_tokens": max_new_tokens, "logprobs": 0}),
+            SamplingParams(**_sampling(request)),
             use_tqdm=False,
         )
         completions = []
-        for output in (result.outputs[0] for result in results):
-            _check_finish(output.finish_reason)
-            steps = zip(output.token_ids, output.logprobs, strict=True)
-            logprobs = [candidates[token].logprob for token, candidates in steps]
-            completions.append(Completion(list(output.token_ids), logprobs))
+        for output in (output for result in results for output in result.outputs):
+            steps = zip(output.token_ids, output.logprobs or (), strict=True)
+            spans = getattr(output, "weight_versions", None)
+            completions.append(
+                Completion(
+                    token_ids=list(output.token_ids),
+                    logprobs=[candidates[token].logprob for token, candidates in steps],
+                    finish_reason=_finish_reason(output.finish_reason),
+                    weights_version=version_in(
+                        spans and spans[-1].version, request.weights_version
+                    ),
+                )
+            )
         return completions
 
 
@@ -277,67 +363,82 @@ class ServerClient(_Client):
     def __init__(self, server: Server) -> None:
         self._server = server
 
-    def reports(self) -> list[dict[str, Any]]:
-        """The plugin's report for each worker. The list is empty if the plugin is off."""
-        # Calling a method that the workers lack would put vLLM's executor out of step with them.
-        if "tms_untagged_bytes" not in str(self._server.get("/metrics")):
-            return []
-        return list(
-            self._server.post("/collective_rpc", {"method": "memory_saver_stats"})["results"]
-        )
-
     def _setup(self) -> _Setup:
-        setup = _Setup(
-            asleep=self._server.get("/is_sleeping")["is_sleeping"],
-            ranks=self._server.get("/get_world_size")["world_size"],
-        )
+        ranks = self._server.get("/get_world_size", field("world_size", int))
+
+        def read(info: Any) -> _Setup:
+            config = info["vllm_config"]
+            return _Setup(
+                ranks=ranks,
+                sleep_mode=config["model_config"]["enable_sleep_mode"],
+                transfer_backend=(config["weight_transfer_config"] or {}).get("backend"),
+                takes_handles=info["vllm_env"]["VLLM_ALLOW_INSECURE_SERIALIZATION"],
+                load_format=config["load_config"]["load_format"],
+            )
+
         try:
-            info = self._server.get("/server_info", config_format="json")
+            return self._server.get("/server_info", read, config_format="json")
         except StatusError as error:
             # The route also collects facts about the server's host, which can fail.
-            _logger.warning("cannot check how vLLM was started: %s", error)
-            return setup
-        config = info["vllm_config"]
-        return setup._replace(
-            sleep_mode=config["model_config"]["enable_sleep_mode"],
-            transfer_backend=(config["weight_transfer_config"] or {}).get("backend"),
-            takes_handles=info["vllm_env"]["VLLM_ALLOW_INSECURE_SERIALIZATION"],
-            load_format=config["load_config"]["load_format"],
-        )
+            logger.warning("cannot check how vLLM was started: %s", error)
+            return _Setup(ranks)
+
+    def _is_sleeping(self) -> bool:
+        return self._server.get("/is_sleeping", field("is_sleeping", bool))
 
     def drain(self, abort: bool) -> None:
-        self._server.post("/pause", query={"mode": "abort" if abort else "wait"})
+        self._server.post("/pause", _STATUS, query={"mode": "abort" if abort else "wait"})
 
     def _sleep(self, level: int) -> None:
-        self._server.post("/sleep", query={"level": level})
+        self._server.post("/sleep", _STATUS, query={"level": level})
 
     def _wake(self, tags: list[str]) -> bool:
-        return bool(self._server.post("/wake_up", query={"tags": tags})["status"] == "awake")
+        return self._server.post("/wake_up", _STATUS, query={"tags": tags}) == "awake"
+
+    def _release_cache(self) -> None:
+        self._server.post("/release_kv_cache_memory", _STATUS)
 
     def _call(self, operation: str, **fields: Any) -> None:
-        self._server.post(f"/{operation}", fields)
+        self._server.post(f"/{operation}", field("message", str), fields)
 
-    def _call_workers(self, method: str, **kwargs: Any) -> None:
-        self._server.post("/collective_rpc", {"method": method, "kwargs": kwargs})
+    def _call_workers(self, method: str, read: Callable[[list[Any]], T], **kwargs: Any) -> T:
+        return self._server.post(
+            "/collective_rpc",
+            lambda reply: read(field("results", list)(reply)),
+            {"method": method, "kwargs": kwargs},
+        )
+
+    def _label_weights(self, label: str) -> None:
+        self._server.post("/update_weight_version", _SUCCESS, {"new_version": label})
 
     def _reset_caches(self) -> bool:
-        self._server.post("/reset_encoder_cache")
-        reply = self._server.post("/reset_prefix_cache", query={"reset_external": "true"})
-        return bool(reply["success"])
+        self._server.post("/reset_encoder_cache", nothing)
+        return self._server.post("/reset_prefix_cache", _SUCCESS, query={"reset_external": "true"})
 
-    def generate(
-        self, prompts: list[list[int]], max_new_tokens: int, sampling: Mapping[str, Any]
-    ) -> list[Completion]:
-        fixed = {"max_tokens": max_new_tokens, "logprobs": 0, "return_token_ids": True}
-        reply = self._server.post("/v1/completions", {**sampling, **fixed, "prompt": prompts})
-        completions = []
-        for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
-            _check_finish(choice["finish_reason"])
-            logprobs = choice["logprobs"]["token_logprobs"]
-            completions.append(Completion(choice["token_ids"], logprobs))
-        return completions
+    def generate(self, prompts: list[list[int]], request: Request) -> list[Completion]:
+        def read(reply: Any) -> list[Completion]:
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            return [_completion(choice, request) for choice in choices]
+
+        extras = {"prompt": prompts, "return_token_ids": True, "return_weight_versions": True}
+        return self._server.post("/v1/completions", read, _sampling(request) | extras)
 
 
-def _check_finish(reason: str) -> None:
-    if reason in ("abort", "error"):
-        raise EngineError(f"a request ended with {reason!r}")
+def _sampling(request: Request) -> dict[str, Any]:
+    return {**request.sampling, "max_tokens": request.max_new_tokens, "n": request.n, "logprobs": 0}
+
+
+def _completion(choice: Mapping[str, Any], request: Request) -> Completion:
+    token_ids, spans = list(choice["token_ids"] or ()), choice.get("weight_versions")
+    return Completion(
+        token_ids=token_ids,
+        logprobs=list(choice["logprobs"]["token_logprobs"]) if token_ids else [],
+        finish_reason=_finish_reason(choice["finish_reason"]),
+        weights_version=version_in(spans and spans[-1]["version"], request.weights_version),
+    )
+
+
+def _finish_reason(reason: str) -> FinishReason:
+    if reason == "error":
+        raise EngineError("a request ended with an error; the engine's log has the cause")
+    return "length" if reason == "length" else "abort" if reason == "abort" else "stop"

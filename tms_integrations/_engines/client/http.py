@@ -1,15 +1,21 @@
 """JSON over HTTP to one engine's server."""
 
+import contextlib
 import http.client
 import json
 import socket
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
-from tms_integrations._engines.client.protocol import EngineError
+from tms_integrations._engines.client.cancelling import cancellable
+from tms_integrations._engines.client.protocol import EngineError, NoAnswerError, NotAllowedError
+from tms_integrations._engines.wording import printable
 
-_LONGEST_REASON = 2000
+T = TypeVar("T")
+
+_EXCERPT = 200
 
 
 class StatusError(EngineError):
@@ -18,8 +24,33 @@ class StatusError(EngineError):
     status = 0
 
 
+class _KeyRefusedError(StatusError, NotAllowedError):
+    pass
+
+
+def field(name: str, kind: type[T]) -> Callable[[Any], T]:
+    """A `read` function for a reply that is an object with this field."""
+
+    def read(reply: Any) -> T:
+        if not isinstance(value := reply[name], kind):
+            raise TypeError(name)
+        return value
+
+    return read
+
+
+def nothing(reply: Any) -> None:
+    """A `read` function for a reply that is empty."""
+    if reply not in (None, ""):
+        raise ValueError(reply)
+
+
 class Server:
-    """Talks straight to the server: no proxy and no redirect ever sees a key or a handle."""
+    """Talks straight to the server: no proxy and no redirect ever sees a key or a handle.
+
+    Each call takes `read`, a function that picks what the caller needs from the decoded reply. If
+    it fails, the reply is reported as one that the engine would not have sent.
+    """
 
     def __init__(
         self, url: str, *, api_key: str | None, admin_api_key: str | None, timeout: float
@@ -57,31 +88,34 @@ class Server:
             return True
         return False
 
-    def has_route(self, route: str) -> bool:
+    def has_route(self, route: str, read: Callable[[Any], object]) -> bool:
         try:
-            self.get(route)
+            self.get(route, read)
         except StatusError as error:
             if error.status != 404:
                 raise
             return False
         return True
 
-    def get(self, route: str, **query: Any) -> Any:
-        return self._request("GET", route, query, None, self._api_key, self.timeout)
+    def get(self, route: str, read: Callable[[Any], T], **query: Any) -> T:
+        status, reply = self._request("GET", route, query, None, self._api_key, self.timeout)
+        return self._checked(route, status, reply, read)
 
     def post(
         self,
         route: str,
+        read: Callable[[Any], T],
         body: Mapping[str, Any] | None = None,
         *,
         query: Mapping[str, Any] | None = None,
         admin: bool = False,
         grace: float = 0,
-    ) -> Any:
+    ) -> T:
         """`grace` is extra time to wait, so that a server can report a timeout of its own."""
         key = self._admin_api_key if admin else self._api_key
         content = json.dumps(body or {}).encode()
-        return self._request("POST", route, query, content, key, self.timeout + grace)
+        status, reply = self._request("POST", route, query, content, key, self.timeout + grace)
+        return self._checked(route, status, reply, read)
 
     def _request(
         self,
@@ -91,32 +125,75 @@ class Server:
         content: bytes | None,
         key: str | None,
         timeout: float,
-    ) -> Any:
+    ) -> tuple[int, Any]:
         headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
         target = self._prefix + route + (f"?{urlencode(query, doseq=True)}" if query else "")
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         connection = kind(self._host, self._port, timeout=timeout)
+        hang_up = _HangUp()
+        # A socket's timeout starts again with every byte, so it does not bound a slow reply.
+        deadline = threading.Timer(timeout, hang_up)
+        deadline.daemon = True
         try:
-            connection.request(method, target, content, headers)
-            response = connection.getresponse()
-            reply = _decode(response.read())
-        except TimeoutError:
-            raise EngineError(
-                f"{self.url}{route} gave no answer within the timeout of {timeout:g} s"
-            ) from None
+            with cancellable(hang_up):
+                deadline.start()
+                connection.connect()
+                hang_up.attach(connection.sock)
+                connection.request(method, target, content, headers)
+                with connection.getresponse() as response:
+                    reply = response.status, _decode(response.read())
+            if not hang_up.called:
+                return reply
         except (OSError, http.client.HTTPException) as error:
-            raise EngineError(f"{self.url}{route} cannot be reached: {error}") from error
+            if not (hang_up.called or isinstance(error, TimeoutError)):
+                reason = printable(str(error))
+                raise NoAnswerError(f"{self.url}{route} cannot be reached: {reason}") from None
         finally:
+            deadline.cancel()
             connection.close()
-        if response.status == 200:
-            return reply
-        reason = _reason(reply)[:_LONGEST_REASON] or response.reason
-        hint = " (check api_key and admin_api_key)" if response.status == 401 else ""
-        refusal = StatusError(f"{self.url}{route} answered {response.status}: {reason}{hint}")
-        refusal.status = response.status
-        raise refusal
+        raise NoAnswerError(f"{self.url}{route} gave no answer within the timeout of {timeout:g} s")
+
+    def _checked(self, route: str, status: int, reply: Any, read: Callable[[Any], T]) -> T:
+        place = f"{self.url}{route}"
+        if status != 200:
+            reason = printable(_reason(reply)) or http.client.responses.get(status, "")
+            bad_key = status in (401, 403)
+            hint = " (check api_key and admin_api_key)" if bad_key else ""
+            kind = _KeyRefusedError if bad_key else StatusError
+            refusal = kind(f"{place} answered {status}: {reason}{hint}")
+            refusal.status = status
+            raise refusal
+        if isinstance(reply, dict) and (reply.get("success") is False or reply.get("error")):
+            raise EngineError(f"{place} reported a failure: {printable(_reason(reply))}")
+        try:
+            return read(reply)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            text = reply if isinstance(reply, str) else json.dumps(reply)
+            raise EngineError(
+                f"{place} gave an answer that is not the engine's. Is another server or a proxy "
+                f"at that address? The answer starts with: {printable(text[:_EXCERPT])}"
+            ) from None
+
+
+class _HangUp:
+    """Call it from any thread to end the reading and writing of a socket, now or once attached."""
+
+    def __init__(self) -> None:
+        self.called = False
+        self._socket: socket.socket | None = None
+
+    def attach(self, connected: socket.socket) -> None:
+        self._socket = connected
+        if self.called:
+            self()
+
+    def __call__(self) -> None:
+        self.called = True
+        if self._socket:
+            with contextlib.suppress(OSError):  # It is closed already.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
 def _clean_key(name: str, key: str | None) -> str | None:
@@ -130,7 +207,7 @@ def _clean_key(name: str, key: str | None) -> str | None:
 def _decode(content: bytes) -> Any:
     try:
         return json.loads(content)
-    except ValueError:
+    except (ValueError, RecursionError):
         return content.decode(errors="replace")
 
 

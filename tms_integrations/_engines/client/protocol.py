@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from tms_integrations._base.errors import MemorySaverError
@@ -17,18 +17,101 @@ if TYPE_CHECKING:
 
 Tag = Literal["weights", "kv_cache", "cuda_graph"]
 TAGS: tuple[Tag, ...] = ("weights", "kv_cache", "cuda_graph")
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class EngineError(MemorySaverError):
     """An engine refused a call or did not answer. The message carries its own reason."""
 
 
+class NoAnswerError(EngineError):
+    """An engine could not be reached, or did not answer in time. The call may still take effect."""
+
+
+class NotAllowedError(EngineError):
+    """A server refused the key, so the call had no effect."""
+
+
 @dataclass(frozen=True)
 class Completion:
-    """The tokens that an engine generated for one prompt, and the log-probability of each."""
+    """What an engine generated for one prompt. Only the first two fields count in `==`.
+
+    Attributes:
+        token_ids: The new tokens. An aborted request has those that it got to.
+        logprobs: The log-probability of each.
+        finish_reason: "stop" at a stop token, "length" at `max_new_tokens`, or "abort".
+        weights_version: Which push made the weights: 0 before any, then 1, 2 and so on.
+    """
 
     token_ids: list[int]
     logprobs: list[float]
+    finish_reason: FinishReason = field(default="length", compare=False)
+    weights_version: int = field(default=0, compare=False)
+
+
+def version_in(label: object, default: int) -> int:
+    """The number in an engine's own label for its weights, which `Client.commit` sets."""
+    return int(label) if isinstance(label, str) and label.isdecimal() else default
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `Client.generate` is asked for, apart from the prompts."""
+
+    max_new_tokens: int
+    n: int
+    sampling: Mapping[str, Any]
+    weights_version: int  # for completions that the engine does not label
+
+
+@dataclass(frozen=True)
+class WeightsStatus:
+    """What the plugin knows of the weights, over all of an engine's ranks."""
+
+    version: int
+    undefined: frozenset[str]  # the engine's names for the parameters
+    half_updated: bool
+
+    @classmethod
+    def of(cls, reports: Sequence[Mapping[str, Any]]) -> WeightsStatus:
+        return cls(
+            version=max(int(report["version"]) for report in reports),
+            undefined=frozenset(name for report in reports for name in report["undefined"]),
+            half_updated=any(report["half_updated"] for report in reports),
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a push did, over all of an engine's ranks."""
+
+    loaded_any: bool
+    unused: frozenset[str]  # pushed names that no rank loaded
+    not_repeated: frozenset[str]  # names that a failed push loaded, and that this one lacks
+    undefined: frozenset[str]
+    failure: str | None
+
+    @classmethod
+    def of(cls, reports: Sequence[Mapping[str, Any]]) -> Outcome:
+        pushes = [report["push"] for report in reports]
+        if not all(pushes):
+            raise EngineError("another client changed the weights during the push")
+        return cls(
+            loaded_any=any(push["loaded"] for push in pushes),
+            unused=frozenset.intersection(*(frozenset(push["unused"]) for push in pushes)),
+            not_repeated=frozenset(name for push in pushes for name in push["not_repeated"]),
+            undefined=WeightsStatus.of(reports).undefined,
+            failure=next((push["failure"] for push in pushes if push["failure"]), None),
+        )
+
+
+@dataclass(frozen=True)
+class Status:
+    """An engine's state. Without the plugin, only `admitting` is known."""
+
+    admitting: bool
+    released: frozenset[Tag] = frozenset()
+    weights: WeightsStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +120,7 @@ class Traits:
 
     ranks: int = 1
     handle_per_tensor: bool = False
-    found_asleep: bool = False
-    always_keeps: bool = False  # it backs up released weights even when asked not to
+    verifies: bool = False  # our plugin is in the engine
     keep_obstacle: str | None = None
     release_obstacle: str | None = None
     ipc_obstacle: str | None = None
@@ -84,6 +166,8 @@ class Client(Protocol):
     def describe(self) -> Traits:
         """Called once, before anything else."""
 
+    def status(self) -> Status: ...
+
     def drain(self, abort: bool) -> None:
         """Finish or abort the running requests, and admit none until `serve`."""
 
@@ -99,15 +183,20 @@ class Client(Protocol):
 
     def load(self, bucket: Bucket) -> None: ...
 
-    def end_update(self) -> None:
-        """Make the new weights usable, and drop what was cached from the old ones."""
+    def end_update(self) -> Outcome | None:
+        """Finish the update, and drop what was cached from the old weights.
+
+        Returns None if the engine cannot verify a push.
+        """
+
+    def reload(self, folder: str) -> Outcome | None:
+        """A whole update, from safetensors files. It ends as `end_update` does."""
+
+    def commit(self, version: int) -> None:
+        """Declare the update that has just ended valid."""
 
     def cancel_update(self) -> None:
         """Close an update that failed, so that the engine lets go of its buckets."""
 
-    def reload(self, folder: str) -> None:
-        """Replace the weights from safetensors files, and drop caches as `end_update` does."""
-
-    def generate(
-        self, prompts: list[list[int]], max_new_tokens: int, sampling: Mapping[str, Any]
-    ) -> list[Completion]: ...
+    def generate(self, prompts: list[list[int]], request: Request) -> list[Completion]:
+        """The first prompt's `request.n` completions, then the second's, and so on."""

@@ -1,13 +1,37 @@
 """Pauses and resumes an engine's tags, and reports that in the log and the metrics."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tms_integrations import __version__, _memory, settings, torch_memory_saver
+from tms_integrations import __version__, _memory, settings
 from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.plugin import metrics
+from tms_integrations._engines.plugin.parameters import address_of, in_tag
+from tms_integrations._engines.plugin.weights import Parameters, WeightState, describe_problem
+
+WEIGHTS = "weights"  # Both engines give their models this tag.
+
+
+@dataclass(frozen=True)
+class Release:
+    """What to pause, and what to keep of it."""
+
+    backups: Mapping[str, str | None]  # for each tag: "host", "disk", "none", or None as allocated
+    dropped: Parameters = field(default_factory=dict)  # the parameters that get no backup
+    other_storages: Collection[int] = ()  # the addresses of further storages that get none
+
+    def of_active_tags(self) -> dict[str, str | None]:
+        return {tag: backup for tag, backup in self.backups.items() if not _memory.is_paused(tag)}
+
+    def discarded_ranges(self) -> list[tuple[int, int]]:
+        return _memory.discardable_ranges(
+            WEIGHTS, {*map(address_of, self.dropped.values()), *self.other_storages}
+        )
 
 
 class EngineMemory:
@@ -17,53 +41,84 @@ class EngineMemory:
         # A mistyped variable should stop the launch, not the first release an hour later.
         for option in settings.OPTIONS:
             option.get()
+        self.weights: WeightState | None = None  # set once the engine has its models
         self._worker = worker
         self._logger = logger
+        self._last_backups: dict[str, str | None] = {}
+        self._last_dropped: Parameters = {}
         logger.info("tms-integrations %s manages the GPU memory of %s", __version__, engine)
 
-    def ready(self, plan: Mapping[str, str | None], *, prepare_by_default: bool) -> None:
+    def require_weights(self) -> WeightState:
+        if self.weights is None:
+            raise RuntimeError("the engine has not loaded its models yet")
+        return self.weights
+
+    def ready(self, kept: Mapping[str, str | None], *, prepare_by_default: bool) -> None:
         """Call once the engine has loaded its weights and captured its graphs.
 
-        `plan` holds the tags that a release will keep, as `release` takes them.
+        `kept` holds the tags that a release will keep, each with its backup.
         """
         asked = settings.PREPARE.get()
-        self.report()
-        if plan and (prepare_by_default if asked is None else asked):
-            _memory.prepare(plan)
+        self.publish()
+        if kept and (prepare_by_default if asked is None else asked):
+            _memory.prepare(kept)
 
-    def release(
-        self, plan: Mapping[str, str | None], discard: Sequence[tuple[int, int]] = ()
-    ) -> list[str]:
-        """Pause the active tags of `plan`, all or none. Returns them."""
-        plan = {tag: backup for tag, backup in plan.items() if not _memory.is_paused(tag)}
-        if plan:
-            start = time.perf_counter()
-            try:
-                _memory.pause(plan, discard=discard)
-            except Exception as error:
-                self._failed("release", plan, error)
-                raise
-            self._succeeded("released", plan, time.perf_counter() - start)
-        return list(plan)
+    def reserve(self, release: Release) -> None:
+        """Take the host memory and disk space for `release`, without unmapping anything."""
+        if plan := release.of_active_tags():
+            _memory.prepare(plan, discard=release.discarded_ranges()).result()
+
+    def release(self, release: Release) -> None:
+        """Pause the active tags of `release`, all or none."""
+        plan = release.of_active_tags()
+        if not plan:
+            return
+        with self._reported("release", plan), contextlib.ExitStack() as stack:
+            if WEIGHTS in plan and self.weights:
+                stack.enter_context(self.weights.pausing(in_tag(WEIGHTS, release.dropped)))
+            _memory.pause(plan, discard=release.discarded_ranges() if WEIGHTS in plan else ())
+        self._last_backups.update(plan)
+        if WEIGHTS in plan:
+            self._last_dropped = weakref.WeakValueDictionary(release.dropped)
 
     def resume(self, tags: Iterable[str], timeout: float | None = None) -> list[str]:
         """Resume the paused ones of `tags`, all or none. Returns them."""
         tags = [tag for tag in tags if _memory.is_paused(tag)]
         if tags:
             wait = settings.RESUME_TIMEOUT.get() if timeout is None else timeout
-            start = time.perf_counter()
-            try:
+            with self._reported("resume", tags):
                 _memory.resume(tags, timeout=wait)
-            except Exception as error:
-                self._failed("resume", tags, error)
-                raise
-            self._succeeded("resumed", tags, time.perf_counter() - start)
+                if WEIGHTS in tags and self.weights:
+                    self.weights.resumed()
         return tags
 
-    def report(self) -> dict[str, Any]:
-        """`stats()` as plain data, with its table. Also refreshes the metrics."""
-        stats = torch_memory_saver.stats()
+    def undo_resume(self, tags: Iterable[str]) -> None:
+        """Pause tags that `resume` has just returned, in the way that they were paused before."""
+        backups = {tag: self._last_backups.get(tag) for tag in tags}
+        self.release(Release(backups, self._last_dropped))
+
+    def before_forward(self) -> None:
+        if self.weights and self.weights.check_once():
+            self.publish()
+
+    def report(self, *, quick: bool = False) -> dict[str, Any]:
+        """`stats()` and the state of the weights as plain data, with a table for people."""
+        if self.weights:
+            self.weights.refresh(quick=quick)
+        return self._report()
+
+    def publish(self) -> None:
+        """Bring the metrics up to date, if this process publishes its own."""
+        if metrics.shared_between_processes():
+            self._report()
+
+    def _report(self) -> dict[str, Any]:
+        stats = _memory.stats()
         report = {"worker": self._worker, "table": str(stats), **stats.as_dict()}
+        if self.weights:
+            weights = report["weights"] = self.weights.report()
+            verdict = describe_problem(weights) or "valid"
+            report["table"] = f"{stats}\nWeights, version {weights['version']}: {verdict}"
         if metrics.shared_between_processes():
             try:
                 metrics.publish(report)
@@ -71,17 +126,23 @@ class EngineMemory:
                 self._logger.warning("tms-integrations could not publish its metrics: %s", error)
         return report
 
-    def _succeeded(self, verb: str, tags: Iterable[str], seconds: float) -> None:
-        report = self.report()
+    @contextlib.contextmanager
+    def _reported(self, verb: str, tags: Collection[str]) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            names = ", ".join(tags)
+            self._logger.error("tms-integrations could not %s %s: %s", verb, names, str(error))
+            self.publish()
+            raise
+        seconds = time.perf_counter() - start
+        report = self._report()
         sizes = (f"{tag} ({format_bytes(report['tags'][tag]['size_bytes'])})" for tag in tags)
         self._logger.info(
-            "tms-integrations %s %s in %.3f s; torch holds %s outside any tag",
+            "tms-integrations %sd %s in %.3f s; torch holds %s outside any tag",
             verb,
             ", ".join(sizes),
             seconds,
             format_bytes(report["untagged_bytes"]),
         )
-
-    def _failed(self, verb: str, tags: Iterable[str], error: Exception) -> None:
-        self._logger.error("tms-integrations could not %s %s: %s", verb, ", ".join(tags), error)
-        self.report()

@@ -35,6 +35,9 @@ class _Instruments:
         self._last = gauge("tms_last_move_seconds", "Time of the last pause or resume.", "tag")
         self._untagged = gauge("tms_untagged_bytes", "torch's GPU memory outside any tag.")
         self._other = gauge("tms_other_bytes", "The rest of the process's GPU memory.")
+        self._undefined = gauge("tms_undefined_parameters", "Parameters that need a load.")
+        self._valid = gauge("tms_weights_valid", "0 while undefined or half-updated.")
+        self._version = gauge("tms_weights_version", "Updates since the engine started.")
         self._moves = counter("tms_moves_total", "Completed pauses and resumes.", "move")
         self._seconds = counter("tms_move_seconds_total", "Time spent in them.", "move")
         self._failures = counter("tms_move_failures_total", "Pauses and resumes that failed.")
@@ -45,6 +48,10 @@ class _Instruments:
         self._untagged.labels(worker).set(report["untagged_bytes"])
         if report["other_bytes"] is not None:
             self._other.labels(worker).set(report["other_bytes"])
+        if weights := report.get("weights"):
+            self._undefined.labels(worker).set(len(weights["undefined"]))
+            self._valid.labels(worker).set(not (weights["undefined"] or weights["half_updated"]))
+            self._version.labels(worker).set(weights["version"])
         for tag, stats in report["tags"].items():
             self._size.labels(worker, tag).set(stats["size_bytes"])
             self._paused.labels(worker, tag).set(stats["state"] == "paused")

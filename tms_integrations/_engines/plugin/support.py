@@ -8,6 +8,7 @@ from importlib import metadata
 from packaging.version import InvalidVersion, Version
 
 from tms_integrations import __version__, settings
+from tms_integrations._engines.plugin import patching
 
 ENTRY_POINT = "tms_integrations"
 
@@ -33,6 +34,8 @@ class Support:
     groups: tuple[str, ...]
     allow_list: str
     empty_allow_list_allows_all: bool
+    targets: tuple[str, ...]  # everything that the plugin patches
+    fallback: str  # what the engine keeps when the plugin is off
 
     @property
     def releases(self) -> str:
@@ -45,14 +48,31 @@ class Support:
         except metadata.PackageNotFoundError:
             return None
 
-    def version_error(self, version: str) -> str | None:
-        """Why the plugin cannot serve this release, or None if it can."""
+    def title(self) -> str:
+        return f"{self.name} {self.installed_version() or 'of an unknown version'}"
+
+    def version_error(self) -> str | None:
+        """Why the plugin cannot serve the installed release, or None if it can."""
         with suppress(InvalidVersion):
-            if self.oldest <= Version(version).release[:2] <= self.newest:
+            if self.oldest <= Version(self.installed_version() or "").release[:2] <= self.newest:
                 return None
         return (
             f"tms-integrations {__version__} supports {self.name} {self.releases}, "
-            f"and this is {self.name} {version}"
+            f"and this is {self.title()}"
+        )
+
+    def target_error(self) -> str | None:
+        """Which patch targets the installed engine lacks, or None if it has them all."""
+        missing = patching.missing_targets(self.targets)
+        return self.does_not_fit(f"it has no {', '.join(missing)}") if missing else None
+
+    def does_not_fit(self, cause: object) -> str:
+        return f"tms-integrations {__version__} does not fit {self.title()}: {cause}"
+
+    def plugin_is_off(self, reason: str) -> str:
+        return (
+            f"{reason}. The plugin is OFF and {self.name} keeps {self.fallback}; "
+            f"set {settings.PLUGIN.variable}=0 if you mean that."
         )
 
     def status(self) -> EngineStatus:
@@ -60,19 +80,19 @@ class Support:
         version = self.installed_version()
         if version is None:
             return EngineStatus(None, False, f"{self.name} is not installed")
-        obstacle = self._obstacle(version)
+        obstacle = self._obstacle()
         if obstacle is None:
             return EngineStatus(version, True, f"{self.name} {version} will run on our core")
         return EngineStatus(version, False, *obstacle)
 
-    def _obstacle(self, version: str) -> tuple[str, str] | None:
+    def _obstacle(self) -> tuple[str, str] | None:
         switch = settings.PLUGIN.variable
         try:
             if not settings.PLUGIN.get():
                 return f"{switch} turns the plugin off", f"Unset {switch}."
         except ValueError as error:
             return str(error), f"Set {switch} to 1 or 0, or unset it."
-        if reason := self.version_error(version):
+        if reason := self.version_error() or self.target_error():
             return (
                 reason,
                 f"Install {self.name} {self.releases}, or a newer tms-integrations.",
@@ -96,6 +116,13 @@ class Support:
         if listed is None or (not listed and self.empty_allow_list_allows_all):
             return True
         return ENTRY_POINT in (name.strip() for name in listed.split(","))
+
+
+def switched_off() -> bool:
+    """A value that cannot be read counts as on, so that it stops the launch where it matters."""
+    with suppress(ValueError):
+        return not settings.PLUGIN.get()
+    return False
 
 
 def _torch_has_cuda() -> bool:

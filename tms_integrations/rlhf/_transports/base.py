@@ -24,8 +24,8 @@ class Transport(Protocol):
     def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Copy `tensor` as `dtype` at once, because the source may reuse it for its next item."""
 
-    def finish(self, names: Collection[str]) -> None:
-        """Deliver whatever is still waiting, and end the recipients' updates."""
+    def finish(self, names: Collection[str], version: int) -> None:
+        """Deliver whatever is still waiting, and end the recipients' updates as `version`."""
 
     def close(self, succeeded: bool) -> None:
         """Free what the push held. This is called even if `open` failed."""

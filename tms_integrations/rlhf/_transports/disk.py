@@ -1,7 +1,5 @@
 """Sends weights as safetensors files, in a folder that the engines see under the same path."""
 
-import shutil
-import uuid
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import torch
 from tms_integrations._engines.client.protocol import Traits
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._replica import Recipients
+from tms_integrations.rlhf._transports.folders import PushFolder
 
 _NO_FOLDER = "it runs on another host: pass checkpoint_dir, a folder with one path on both hosts"
 
@@ -18,7 +17,7 @@ class DiskTransport:
     """Each push gets a folder of its own. One shard at a time waits in host memory."""
 
     def __init__(self, options: Options) -> None:
-        self._parent = options.checkpoint_dir or Path()
+        self._folder = PushFolder(options.checkpoint_dir or Path())
         self._has_folder = options.checkpoint_dir is not None
         self._shard_bytes = options.bucket_bytes
 
@@ -29,9 +28,7 @@ class DiskTransport:
         self._recipients = recipients
         self._shard: dict[str, torch.Tensor] = {}
         self._used = self._files = 0
-        # The name is new each time, so that no file system's cache can serve an earlier push.
-        self._folder = self._parent / f"weights-{uuid.uuid4().hex}"
-        self._folder.mkdir()
+        self._folder.create()
 
     def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         nbytes = tensor.numel() * dtype.itemsize
@@ -40,9 +37,11 @@ class DiskTransport:
         self._shard[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
         self._used += nbytes
 
-    def finish(self, names: Collection[str]) -> None:
+    def finish(self, names: Collection[str], version: int) -> None:
         self._write_shard()
-        self._recipients.attempt(lambda replica: replica.reload(str(self._folder), names))
+        self._recipients.attempt(
+            lambda replica: replica.reload(str(self._folder.path), names, version)
+        )
 
     def _write_shard(self) -> None:
         from safetensors.torch import save_file
@@ -50,12 +49,12 @@ class DiskTransport:
         if not self._shard:
             return
         self._files += 1
-        path = self._folder / f"model-{self._files:05}.safetensors"
+        path = self._folder.path / f"model-{self._files:05}.safetensors"
         save_file(self._shard, path, metadata={"format": "pt"})
         # safetensors ignores the umask, and the server may run as another user.
-        path.chmod(self._folder.stat().st_mode & 0o666)
+        path.chmod(self._folder.path.stat().st_mode & 0o666)
         self._shard, self._used = {}, 0
 
     def close(self, succeeded: bool) -> None:
         self._shard = {}
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()

@@ -52,9 +52,9 @@ class IpcTransport:
         self._entries.append(entry)
         self._used = _aligned(entry.offset + entry.nbytes)
 
-    def finish(self, names: Collection[str]) -> None:
+    def finish(self, names: Collection[str], version: int) -> None:
         self._send_bucket()
-        self._recipients.attempt(lambda replica: replica.end_update(names))
+        self._recipients.attempt(lambda replica: replica.end_update(names, version))
 
     def _send_bucket(self) -> None:
         if not self._entries:

@@ -1,0 +1,101 @@
+"""A second plugin, which only the tests install: it runs all ranks on one GPU, and injects faults.
+
+`environment(folder)` gives the variables with which an engine finds it. Ranks on one GPU prove
+protocols and results, and nothing about speed, peer access or custom all-reduce.
+"""
+
+import contextlib
+import os
+import sys
+import uuid
+from pathlib import Path
+
+_FOLDER = "TEST_RIGGING_FOLDER"
+_ENTRY_POINTS = f"""\
+[sglang.srt.plugins]
+rigging = {__name__}:in_sglang
+
+[vllm.general_plugins]
+rigging = {__name__}:in_vllm
+"""
+
+
+def environment(folder):
+    site = Path(folder, "rigging")
+    metadata = site / "rigging-1.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: rigging\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
+    paths = [str(site), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return {
+        _FOLDER: str(site),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "NCCL_IB_DISABLE": "1",
+        # The ranks see different amounts of free memory, and share no memory for collectives.
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    }
+
+
+@contextlib.contextmanager
+def last_rank_refuses(what):
+    """`what` is "backups" or "resumes"."""
+    flag = Path(os.environ[_FOLDER], what)
+    flag.touch()
+    try:
+        yield
+    finally:
+        flag.unlink()
+
+
+def in_sglang():
+    _in_any_engine()
+    # The launcher may have imported the function by now, or may do so later.
+    from sglang.srt.weight_cache import protocol
+
+    for module in (protocol, sys.modules.get("sglang.srt.entrypoints.engine")):
+        if module:
+            module.compute_local_gpu_id = lambda *_, **__: 0
+
+
+def in_vllm():
+    from vllm.engine.arg_utils import EngineArgs
+
+    _in_any_engine()
+    resolve = EngineArgs._resolve_device_ids
+
+    def device_ids(args):
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+        return [0] * ranks if ranks > 1 else resolve(args)
+
+    EngineArgs._resolve_device_ids = device_ids
+
+
+def _in_any_engine():
+    from tms_integrations import _memory, errors, settings
+
+    # NCCL lets ranks share a GPU if it takes them for different hosts. It then uses sockets.
+    os.environ["NCCL_HOSTID"] = uuid.uuid4().hex
+    choose_backup, resume = settings.BACKUP.get, _memory.resume
+
+    def refusing_backup():
+        if not _refuses("backups"):
+            os.environ.pop("TMS_DISK_BACKUP_DIR", None)
+            return choose_backup()
+        os.environ["TMS_DISK_BACKUP_DIR"] = f"{__file__}/folder"
+        return "disk"
+
+    def refusing_resume(*args, **kwargs):
+        if _refuses("resumes"):
+            raise errors.OutOfMemoryError("the test has no room for this rank")
+        return resume(*args, **kwargs)
+
+    settings.BACKUP.get, _memory.resume = refusing_backup, refusing_resume
+
+
+def _refuses(what):
+    import torch.distributed as dist
+
+    is_last = dist.is_initialized() and dist.get_rank() == dist.get_world_size() - 1
+    return is_last and Path(os.environ[_FOLDER], what).exists()
