@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from tests.support import MiB, allocate, holds, is_mapped, noise, place, region
+from tests.support import MiB, allocate, holds, is_mapped, noise, place, region, settle
 from tms_integrations import OutOfMemoryError
 
 pytestmark = [pytest.mark.cuda, pytest.mark.exclusive]
@@ -216,6 +216,16 @@ def test_small_tensors_from_many_cycles_share_memory(saver, tag, with_garbage):
         saver.pause(tag)
         saver.resume(tag)
     assert saver.stats()[tag].device_bytes <= 4 * MiB and all(map(holds, tensors, data))
+
+
+def test_small_tensors_from_many_disable_blocks_share_memory(saver):
+    settle()
+    before, tensors = saver.stats().untagged_bytes, []
+    for _ in range(100):
+        with saver.disable():
+            tensors.append(torch.empty(1024, device="cuda"))
+            block(3)
+    assert saver.stats().untagged_bytes - before <= 24 * MiB
 
 
 def test_memory_that_cannot_be_freed_is_named_in_the_errors(saver, new_tag, small_gpu):

@@ -66,12 +66,12 @@ def test_a_signal_handler_can_resume_at_any_moment(run_python):
         tensor = place(saver, "a", device, data)
 
         def save(number, frame):
-            saver.resume()
+            saver.resume() if len(saves) % 5 else saver.resume_async().result()
             saves.append(holds(tensor, data))
 
-        faulthandler.dump_traceback_later(120, exit=True)
+        faulthandler.dump_traceback_later(60, exit=True)
         signal.signal(signal.SIGALRM, save)
-        for turn in range(400):
+        for turn in range(300):
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
             while len(saves) == turn:
                 allocate(saver, "b", device, 100)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, Future
 from types import FrameType
 
-from tms_integrations._memory import interrupts
+from tms_integrations._memory import interrupts, pools
 from tms_integrations._memory.tags import quoted, require_active
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError
 
@@ -25,11 +25,13 @@ _open: dict[object, tuple[str, bool]] = {}  # each open block's tag, and whether
 @dataclasses.dataclass(eq=False)
 class Claim:
     tags: set[str]
-    thread: int | None = None  # the caller that waits for it, or None in the background
+    thread: int | None = None  # the caller, until it has handed the work to a thread of ours
+    background: bool = False
+    outer: Collection["Claim"] = ()  # those of the calls that a handler interrupted to make it
     started: bool = False
     stop_waiting: bool = False  # a resume that has this claim is to wait for room no longer
     cancelled: bool = False
-    job: interrupts.Job | None = None  # the native call, where it runs on another thread
+    job: interrupts.Job | None = None  # the work, where it is meant for another thread
     callback_frame: FrameType | None = None  # set while a progress callback runs
 
 
@@ -40,7 +42,7 @@ def own() -> list[Claim]:
 
 def _queue(claim: Claim) -> None:
     with _lock:
-        outer = own() if claim.thread else []
+        claim.outer = outer = own()
         live = [*filter(lambda other: other.tags, _claims)]
         # A handler's call goes before the call that it interrupted, which cannot end before it.
         live.insert(live.index(outer[0]) if outer and outer[0] in live else len(live), claim)
@@ -67,7 +69,7 @@ def _is_next(claim: Claim) -> bool:
     return not any(
         other.tags & claim.tags and (other.started or index < position)
         for index, other in enumerate(_claims)
-        if other is not claim and (other.thread is None or other.thread != claim.thread)
+        if other is not claim and other not in claim.outer
     )
 
 
@@ -145,16 +147,22 @@ def run_in_background(
     tags: Collection[str], work: Callable[[Claim], None], *, may_wait: bool = False
 ) -> "Future[None]":
     """The claim is queued before this returns, so later calls on its tags keep their order."""
-    claim = Claim(set(tags))
+    claim = Claim(set(tags), threading.get_ident(), background=True)
     handle = _Handle(claim, work, may_wait)
+    claim.job = handle.job
     try:
         _queue(claim)
-        handle.job.start()
+        if interrupts.holds(_lock) or interrupts.holds(pools.lock):
+            handle.job.run()  # the caller is a signal handler, and no other thread could go on
+        else:
+            handle.job.start()
         return handle
     except BaseException:  # Ctrl-C, or no thread could be started
         if handle.job.abandon():
             claim.tags.clear()
         raise
+    finally:
+        claim.thread = None
 
 
 @contextlib.contextmanager

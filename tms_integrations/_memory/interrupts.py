@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from tms_integrations._native.library import raise_in_thread
 
@@ -59,6 +60,11 @@ class Job:
 
 class Thread(threading.Thread):
     """A thread of ours."""
+
+
+def holds(lock: Any) -> bool:
+    """Whether this thread holds an RLock, as it may when a handler or a finalizer calls us."""
+    return bool(lock._is_owned())
 
 
 def process_is_exiting() -> bool:

@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from tms_integrations._native import allocators, registry
+from tms_integrations._native import abi, allocators, registry
 from tms_integrations._torch import allocator
 
 # A retired pool whose tensors take less than this is not worth shrinking again.
@@ -98,15 +98,17 @@ def _retire(pool: Pool) -> None:
     _retired.append(pool)
 
 
+def _is_wasteful(pool: Pool, room_allowed: int) -> bool:
+    dead, room = pool.unused_bytes()
+    if pool.source.zone == abi.NO_ZONE:
+        # Nothing can take back the room in ordinary memory, so retiring the pool would lose it.
+        return dead > (room_allowed if room else 0)
+    return dead > 0 or room > room_allowed
+
+
 def _retire_wasteful(device: int, room_allowed: int) -> None:
     pools = [pool for source, idle in _idle.items() if source.device == device for pool in idle]
-    unused = {pool: pool.unused_bytes() for pool in pools if not pool.in_use()}
-    wasteful = [
-        pool
-        for pool, (dead, room) in unused.items()
-        # Only the core can take room back, so a pool of ordinary memory keeps its room.
-        if dead or (room > room_allowed and (pool.source.zone or 0) >= 0)
-    ]
+    wasteful = [pool for pool in pools if not pool.in_use() and _is_wasteful(pool, room_allowed)]
     for pool in wasteful:
         _idle[pool.source].remove(pool)
         _retire(pool)

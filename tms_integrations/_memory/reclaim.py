@@ -7,7 +7,7 @@ import torch
 
 from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
-from tms_integrations._memory import checks, graph_pools, pools, routes, tags
+from tms_integrations._memory import checks, graph_pools, interrupts, pools, routes, tags
 from tms_integrations._native import abi, registry
 from tms_integrations._torch import allocator
 from tms_integrations.errors import MemorySaverError
@@ -17,7 +17,6 @@ _ROOM_ALLOWED = 32 * 2**20
 # torch rounds a segment up by at most this.
 _ROUNDING = 20 * 2**20
 _LOCK_SECONDS = 5
-_holds_lock = pools.lock._is_owned  # type: ignore[attr-defined]
 
 
 def trim(*, thorough: bool = False) -> None:
@@ -29,7 +28,7 @@ def trim(*, thorough: bool = False) -> None:
         return
     # A signal handler or a finalizer can get here while the thread that it interrupted is half way
     # through changing the pools, and may then be waiting for a thread that gets here.
-    if _holds_lock():
+    if interrupts.holds(pools.lock):
         return
     try:
         if not pools.lock.acquire(timeout=_LOCK_SECONDS):
@@ -44,7 +43,7 @@ def trim(*, thorough: bool = False) -> None:
         pools.free_unused(0 if thorough else _ROOM_ALLOWED)
         routes.enter()
     finally:
-        if _holds_lock():
+        if interrupts.holds(pools.lock):
             pools.lock.release()
 
 

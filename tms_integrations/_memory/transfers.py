@@ -22,10 +22,11 @@ from tms_integrations._native import transfers as native
 from tms_integrations._native.registry import paused_flag, tag_bytes
 from tms_integrations._native.transfers import Options, Plan, Ranges
 from tms_integrations._torch import allocator
+from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError
 
 _RETRY_SECONDS = 0.02
-_ATTEMPTS_PER_RECLAIM = 500  # a thorough reclaim collects garbage, which is slow
+_ATTEMPTS_PER_TRIM = 50  # in the background, where each trim slows the threads that are working
 
 
 @dataclasses.dataclass
@@ -41,6 +42,7 @@ class History:
 history: defaultdict[str, History] = defaultdict(History)
 
 
+@never_compiled
 def pause(
     plan: Plan,
     *,
@@ -91,6 +93,7 @@ def pause_async(plan: Plan, *, options: Options | None = None) -> "Future[None]"
     return claims.run_in_background(plan, work)
 
 
+@never_compiled
 def resume(
     tags: Sequence[str],
     *,
@@ -133,30 +136,31 @@ def _resume(
     deadline = time.monotonic() + timeout
     call = functools.partial(native.resume, paused, options)
     with _recorded("resume", paused):
+        timed_out = False
         for attempt in itertools.count():
             try:
-                if attempt or claim.thread:  # resume_async has just done it
-                    reclaim.trim()  # so that what was freed during the pause is not mapped again
-                if claim.thread is None:  # in the background, where no bar is shown
+                if claim.background:  # no bar is shown there
                     return call(None)
+                reclaim.trim()  # so that what was freed during the pause is not mapped again
                 return run_with_progress(f"resume {quoted(paused)}", call, progress)
             except OutOfMemoryError as error:
                 shortage = str(error)
-            if attempt % _ATTEMPTS_PER_RECLAIM == 0:
-                reclaim.for_resume(paused)
-            elif claim.stop_waiting or interrupts.process_is_exiting():
-                raise OutOfMemoryError(
-                    f"{shortage}. A later pause, a cancel or exit ended the wait"
-                )
-            elif time.monotonic() >= deadline:
+            if timed_out:
                 remedy = "Free memory there and resume again, or give resume a timeout"
-                raise OutOfMemoryError(
-                    ". ".join(filter(None, [shortage, reclaim.advice(), remedy]))
-                )
+                sentences = filter(None, [shortage, reclaim.advice(), remedy])
+                raise OutOfMemoryError(". ".join(sentences))
+            if attempt and (claim.stop_waiting or interrupts.process_is_exiting()):
+                raise OutOfMemoryError(f"{shortage}. A pause, a cancel or exit ended the wait")
+            timed_out = time.monotonic() >= deadline
+            if timed_out or not attempt:
+                reclaim.for_resume(paused)
+            elif attempt % _ATTEMPTS_PER_TRIM == 0:
+                reclaim.trim()
             else:
                 time.sleep(_RETRY_SECONDS)
 
 
+@never_compiled
 def watch_whole_process() -> None:
     """In whole-process mode, start following torch. The sooner, the less of its state is tagged."""
     if preload.whole_process() and torch.version.cuda is not None:

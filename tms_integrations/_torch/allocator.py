@@ -70,7 +70,8 @@ def empty_cache() -> None:
 
 
 def counters(device: int) -> Counters:
-    stats = torch._C._cuda_memoryStats(device)
+    # Not _cuda_memoryStats, which on 2.14 lists every pool that there has ever been.
+    stats = torch._C._accelerator_getDeviceStats(device)
     reserved, active, beside = (
         stats[f"{name}_bytes"]["all"]["current"]
         for name in ("reserved", "active", "inactive_split")
