@@ -68,14 +68,15 @@ def test_one_wheel_serves_every_python_and_brings_no_other_library(built):
 def test_the_wheel_needs_only_glibc_2_28_and_exports_no_cxx_runtime(built, tmp_path):
     zipfile.ZipFile(built["wheel"]).extractall(tmp_path)
     libraries = list(tmp_path.rglob("*.so"))
-    assert len(libraries) == 5
+    assert len(libraries) == 6
     for library in libraries:
         headers = run("readelf", "--dynamic", "--version-info", library, cwd=tmp_path)
         needed = re.findall(r"Shared library: \[(\w+)", headers)
         assert set(needed) <= {"libc", "libdl", "libpthread", "libm", "ld"}
         assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28
         exported = run("nm", "--dynamic", "--defined-only", "-j", library, cwd=tmp_path).split()
-        assert [name for name in exported if not name.startswith(("tmsi_", "cuda"))] == []
+        ours = ("tmsi_", "cuda", "tms_", "set_memory_margin_bytes")  # the last two are upstream's
+        assert [name for name in exported if not name.startswith(ours)] == []
 
 
 def test_the_wheel_caps_no_version_so_it_moves_no_pin(built):
