@@ -305,6 +305,8 @@ class Scenarios:
             assert self.engine.draft_checksum() == self.draft
 
     def check_generate(self):
+        if self.setting == "sglang_speculative":
+            return  # Its sampling needs a kernel package, which these tests do without.
         self.step(self.weights[1])
         (before,) = self.output()
         self.step(self.weights[0])
@@ -377,7 +379,9 @@ class Scenarios:
         self.expect(0)
 
 
-def main(setting, folder):
+def main(setting, folder, *only):
+    """`only` holds parts of the names of the checks to run. By default, all are run."""
+    only = only or (UNVERIFIED if setting == "sglang_rust" else ("check_",))
     logging.basicConfig()
     logging.getLogger("tms_integrations").setLevel(logging.INFO)
     model = write_llama(Path(folder, "model"))
@@ -385,7 +389,7 @@ def main(setting, folder):
     with start(setting, model, folder) as engine:
         scenarios = Scenarios(engine, setting, model, folder)
         for name in (name for name in vars(Scenarios) if name.startswith("check_")):
-            if setting == "sglang_rust" and not any(part in name for part in UNVERIFIED):
+            if not any(part in name for part in only):
                 continue
             try:
                 getattr(scenarios, name)()

@@ -51,8 +51,9 @@ class SGLangFront:
     def _receive(self, request):
         from sglang.srt.managers import io_struct
 
+        wire = io_struct.msgpack_encode(request)
         for stage in self._stages:
-            ask(stage, "ingest", io_struct.msgpack_encode(request))
+            wire = ask(stage, "ingest", wire)[0]
         reply = io_struct.msgpack_decode(ask(self._ranks, "end_iteration")[0])
         test_real_sglang.answer(self.manager, reply)
 
@@ -309,6 +310,20 @@ def test_a_busy_last_rank_keeps_the_first_from_releasing(front):
     ask(front.ranks[1:], "set_busy", False)
     assert ask(front.ranks, "is_released") == [False, False]
     expect(front, 0)
+
+
+def test_the_first_stage_of_a_busy_pipeline_waits_for_no_other(front):
+    if not (isinstance(front, SGLangFront) and front.layout["pp"] > 1):
+        pytest.skip("only SGLang's stages run a request one after another")
+    from sglang.srt.managers import io_struct
+
+    ask(front.ranks, "set_busy", True)
+    wire = io_struct.msgpack_encode(io_struct.GetInternalStateReq())
+    for index, stage in enumerate(front.ranks):
+        (wire,) = ask([stage], "ingest", wire)
+        state = io_struct.msgpack_decode(*ask([stage], "end_iteration")).internal_state
+        assert [rank["worker"] for rank in state["memory_saver"]["ranks"]] == [f"dp0-rank{index}"]
+    ask(front.ranks, "set_busy", False)
 
 
 def test_the_engines_own_routes_get_the_same_knowledge(front, tmp_path):

@@ -38,23 +38,22 @@ class _Watched(torch.Tensor):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         # A pytree walk would take longer than most of these calls.
-        watched = []
+        uses = []
         for argument in (*args, *kwargs.values()) if kwargs else args:
-            for leaf in argument if isinstance(argument, list | tuple) else (argument,):
+            for leaf in argument if isinstance(argument, (list, tuple)) else (argument,):
                 if type(leaf) is _Watched:
                     leaf.use.seen = True
-                    watched.append(leaf)
+                    uses.append(leaf.use)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs or {})
         if getattr(func, "__name__", "") not in _METADATA or isinstance(result, torch.Tensor):
-            for tensor in watched:
-                tensor.use.read = True
-                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+            for use in uses:
+                use.read = True
         return result
 
 
 def watch(tensor: torch.Tensor, use: Use) -> torch.Tensor:
-    """A view of `tensor` that fills in `use`, from any thread. Once read, it is a plain tensor."""
+    """A view of `tensor` that fills in `use`, from any thread. Its results are plain tensors."""
     watched = tensor.as_subclass(_Watched)
     watched.use, watched.known_shape = use, tensor.shape
     return watched

@@ -1,14 +1,16 @@
 """Lets a replica's ranks agree on the outcome of a request, over tensor and pipeline parallelism.
 
-SGLang's pipeline stages run a request one after another, and only the first one answers. So the
-requests that need agreement are held until the end of a loop iteration. By then every stage has
-received them, and the stages can run them together.
+SGLang's pipeline stages run a request one after another, and only the first one answers. If the
+pipeline is idle, the first stage flags the requests that need agreement. Every stage holds those
+until the end of its loop iteration, where the stages run them together. In a busy pipeline, a stage
+that waited for a later one would block it, so there the stages run the request apart.
 """
 
 import collections
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers import io_struct
@@ -28,6 +30,7 @@ _RUN_TOGETHER = (
     io_struct.GetInternalStateReq,
     io_struct.SetInternalStateReq,
 )
+_FLAG = "tms-integrations: run together"  # A request's id, which only the first stage needs.
 
 
 class Ranks:
@@ -35,6 +38,9 @@ class Ranks:
         self._stages: Any = None  # the pipeline's group, while the stages run a request together
         self._expected = 0  # how many such requests have arrived and have not been run
         self._held: collections.deque[Any] = collections.deque()
+        # These two are the first stage's.
+        self._undecided: list[tuple[Any, Callable[[], None]]] = []
+        self._relayed_unflagged: dict[int, Any] = {}
 
     def are_several(self) -> bool:
         return bool(get_parallel().tp_size > 1 or self._stages)
@@ -62,20 +68,42 @@ class Ranks:
         result = attempt(work)
         return self.first(result if isinstance(result, Failure) else None)
 
-    def count_requests(self, original: Callable[..., list[Any]], scheduler: Any) -> list[Any]:
-        """Every stage receives a request in the same iteration, but may dispatch it later."""
-        received = original(scheduler)
-        self._expected += sum(isinstance(request, _RUN_TOGETHER) for request in received)
-        return received
-
     def hold_request(self, original: Callable[..., None], scheduler: Any, request: Any) -> None:
-        if isinstance(request, _RUN_TOGETHER) and get_parallel().pp_size > 1:
+        if not (isinstance(request, _RUN_TOGETHER) and get_parallel().pp_size > 1):
+            original(scheduler, request)
+        elif request.rid == _FLAG:
             self._held.append(request)
+        elif scheduler.pp_group.is_first_rank and not self._relayed_unflagged.pop(
+            id(request), None
+        ):
+            self._undecided.append((request, lambda: original(scheduler, request)))
         else:
             original(scheduler, request)
 
+    def ingest(self, original: Callable[..., list[Any]], scheduler: Any) -> list[Any]:
+        """Returns the requests that go on to the next stage.
+
+        Every stage receives a request in the same iteration, but may dispatch it in a later one.
+        """
+        received = original(scheduler)
+        if not scheduler.pp_group.is_first_rank:
+            self._expected += sum(getattr(request, "rid", None) == _FLAG for request in received)
+            return received
+        undecided, self._undecided = self._undecided, []
+        ours = [request for request, _ in undecided]
+        others = [request for request in received if not any(request is one for one in ours)]
+        # SGLang has put these off until a pause takes effect. They go on now, without a flag.
+        self._relayed_unflagged.update((id(r), r) for r in others if isinstance(r, _RUN_TOGETHER))
+        if ours and all(self.gather(scheduler._pp_flush_idle())):
+            self._held.extend(ours)
+            self._expected += len(ours)
+            return others + [msgspec.structs.replace(request, rid=_FLAG) for request in ours]
+        for _, run in undecided:
+            run()
+        return others + ours
+
     def run_held_requests(self, original: Callable[..., None], scheduler: Any) -> None:
-        """SGLang's stages vote on a cache flush at this point, so a collective is safe here."""
+        """The stages of an idle pipeline vote on a cache flush here, so a collective is safe."""
         original(scheduler)
         if not self._expected:
             return

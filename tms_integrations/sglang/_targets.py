@@ -29,6 +29,6 @@ WHEN_ENABLED = {
     f"{_SCHEDULER}.send_control_output": "send_reply",
     f"{_SCHEDULER}.run_batch": "run_batch",
     f"{_SCHEDULER}._process_input_request": "ranks.hold_request",
-    f"{_PIPELINE}._pp_ingest_requests": "ranks.count_requests",
+    f"{_PIPELINE}._pp_ingest_requests": "ranks.ingest",
     f"{_PIPELINE}._pp_finish_flush": "ranks.run_held_requests",
 }

@@ -129,6 +129,8 @@ class Rank(LlamaRank):
             rust_server=None,
             ipc_channels=SimpleNamespace(send_to_tokenizer=sender),
             mbs=[],
+            pause_state=SimpleNamespace(paused=False),
+            is_fully_idle=updater.is_fully_idle,
             flush_wrapper=mock.Mock(**{"prepare_pp_probe.return_value": False}),
             checkpoint_manager=mock.Mock(**{"pp_step.return_value": None}),
             _flush_linker_ingress_batch=lambda: None,
@@ -137,7 +139,7 @@ class Rank(LlamaRank):
         return made
 
     def ingest(self, wire):
-        """The start of a loop iteration. A pipeline stage gets here after the one before it."""
+        """The start of a loop iteration. Returns the request as it goes on to the next stage."""
         made, request = self._scheduler, io.msgpack_decode(wire)
 
         def ingest_requests(stop_at_pause=False):
@@ -145,7 +147,8 @@ class Rank(LlamaRank):
             return [request]
 
         made.ingest_requests = ingest_requests
-        made._pp_ingest_requests() if made.pp_group.world_size > 1 else ingest_requests()
+        ingest = made._pp_ingest_requests if made.pp_group.world_size > 1 else ingest_requests
+        return io.msgpack_encode(*ingest())
 
     def end_iteration(self):
         """Returns this rank's reply. Only the first rank's would leave the scheduler."""

@@ -5,20 +5,21 @@ marker that is left lies in a part that nothing has loaded.
 """
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 # As floats of 16 bits or more, these eight bytes are all but zero, so a request that meets them
-# cannot crash a kernel as NaN could. As an integer they are close to the smallest one, so `min`
-# finds them in one pass and with no temporary memory.
+# cannot crash a kernel as NaN could.
 _MARKER = -(1 << 63) + 0x0137_0229_011B
 # A parameter up to this size is probed in every word. A larger one is probed once in each row at
-# least, and once in 2 KiB, which makes a pass over a whole model take a few milliseconds.
+# least, which makes a pass over a whole model take a millisecond or two.
 _DENSE_BYTES = 1 << 20
-_LONGEST_STEP = 256
+_SHORT_STEP = 256
+_BATCH_PROBES = 1 << 21  # This bounds the temporary memory of a pass.
 
 
 class _Probes(NamedTuple):
@@ -50,8 +51,9 @@ def _probes_in(
     step = 1
     if nbytes > _DENSE_BYTES:
         row_words = min(each for each in dimensions if each[1] > 1)[1] * item_bytes // 8
-        # An odd step also moves along the columns from row to row.
-        step = (max(1, min(row_words, _LONGEST_STEP)) - 1) | 1
+        # A step just short of a row moves along the columns, and enough rows cover them all.
+        has_enough_rows = end - first >= row_words**2
+        step = (max(1, row_words if has_enough_rows else min(row_words, _SHORT_STEP)) - 1) | 1
     return _Probes(first, -(-(end - first) // step), step)
 
 
@@ -91,20 +93,15 @@ def markables(parameters: Mapping[str, torch.Tensor]) -> dict[str, Markable]:
         if probes := _probes_of(tensor):
             storage = tensor.untyped_storage()
             found[name], views[name] = Markable(storage, probes), probes.view(storage)
-    for name, all_nonzero in _reduce(views, torch.Tensor.all):
-        if not all_nonzero:
-            found[name].zeros = (views[name] == 0).cpu()
+    for name in _containing(views, 0):
+        found[name].zeros = (views[name] == 0).cpu()
     return found
 
 
 def still_marked(marked: Mapping[str, Markable]) -> list[str]:
     """The names of those in which any marker is left."""
     views = {name: words for name, one in marked.items() if (words := one.words()) is not None}
-    return [
-        name
-        for name, least in _reduce(views, torch.Tensor.min)
-        if least == _MARKER or (least < _MARKER and (views[name] == _MARKER).any())
-    ]
+    return _containing(views, _MARKER)
 
 
 def zero_bytes(tensor: torch.Tensor) -> int:
@@ -115,13 +112,23 @@ def zero_bytes(tensor: torch.Tensor) -> int:
     return 8 * probes.step * int((probes.view(tensor.untyped_storage()) == 0).sum())
 
 
-def _reduce(
-    views: Mapping[str, torch.Tensor], reduction: Callable[[torch.Tensor], torch.Tensor]
-) -> list[tuple[str, int]]:
-    """Each view's name and result. This waits for the device once, not once for each."""
-    results = [reduction(words) for words in views.values()]
-    if not results:
-        return []
-    if len({result.device for result in results}) > 1:
-        results = [result.cpu() for result in results]
-    return list(zip(views, torch.stack(results).tolist(), strict=True))
+def _containing(views: Mapping[str, torch.Tensor], word: int) -> list[str]:
+    """The names of the views that hold `word`.
+
+    Views are joined into batches, because a kernel for each would take longer than the search.
+    """
+    batches: list[list[str]] = []
+    room, device = 0, None
+    for name, words in views.items():
+        if words.numel() > room or words.device != device:
+            batches.append([])
+            room, device = _BATCH_PROBES, words.device
+        batches[-1].append(name)
+        room -= words.numel()
+    found = []
+    for names in batches:
+        hits = torch.cat([views[name] for name in names]) == word
+        if hits.any():
+            each = [part.any() for part in hits.split([len(views[name]) for name in names])]
+            found += itertools.compress(names, torch.stack(each).tolist())
+    return found
