@@ -306,7 +306,7 @@ class Scenarios:
 
     def check_generate(self):
         if self.setting == "sglang_speculative":
-            return  # Its sampling needs a kernel package, which these tests do without.
+            return  # Its sampling needs FlashInfer, which these tests do without.
         self.step(self.weights[1])
         (before,) = self.output()
         self.step(self.weights[0])

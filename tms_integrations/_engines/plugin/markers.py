@@ -125,7 +125,7 @@ def _containing(views: Mapping[str, torch.Tensor], word: int) -> list[str]:
             room, device = _BATCH_PROBES, words.device
         batches[-1].append(name)
         room -= words.numel()
-    found = []
+    found: list[str] = []
     for names in batches:
         hits = torch.cat([views[name] for name in names]) == word
         if hits.any():
