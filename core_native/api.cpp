@@ -207,7 +207,10 @@ tmsi_status tmsi_set_nvrtc(const char* library) {
 }
 
 tmsi_status tmsi_warm(int32_t device) {
-  return unless_forked([&] { const LockedStreams warmed(Device::get(device)); });
+  return unless_forked([&] {
+    LockedStreams(Device::get(device), Direction::kSave);
+    LockedStreams(Device::get(device), Direction::kRestore);
+  });
 }
 
 tmsi_status tmsi_hook_cpu_allocator(void) { return unless_forked(hook_cpu_allocator); }

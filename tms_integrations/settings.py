@@ -72,7 +72,7 @@ def _switch(variable: str, default: bool, help: str) -> Option[bool]:
 
 RETAIN = _switch("TMS_RETAIN_CPU_BACKUP", True, "keep backups after a resume")
 SKIP_UNCHANGED = _switch("TMS_SKIP_UNCHANGED", True, "copy only chunks that have changed")
-PACK = _switch("TMS_PACK", True, "pack bf16 chunks, and store no zero chunks")
+PACK = _switch("TMS_PACK", True, "pack bf16 and fp32, and store no zero chunks")
 PIN = _switch("TMS_PIN", True, "pin host backups")
 HOST_LIMIT: Option[int | None] = Option(
     "TMS_HOST_LIMIT", _parse_host_limit, None, "host memory for backups; the rest spills to disk"

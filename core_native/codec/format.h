@@ -14,12 +14,17 @@
 //   codes      [tile][3][column] 32-bit words: bit i of word p is bit p of value i's code
 //   escapes    the exponent of each value with code 7, by tile, column and value
 //   zeros      up to a whole row
+//
+// The wide form is for fp32, whose upper half is a bf16 value. Each two rows give one row of upper
+// halves and one of lower halves, eight to a column and in address order. The 128 rows of lower
+// halves come first, as they are. Then come the rows of upper halves, packed as above.
 #pragma once
 
 namespace tmsi {
 namespace codec {
 
 using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
@@ -29,12 +34,23 @@ constexpr u32 kRowBytes = kColumns * 16;
 constexpr u32 kChunkBytes = kRows * kRowBytes;
 constexpr u32 kChunkValues = kChunkBytes / 2;
 constexpr u32 kTileRows = 4;
-constexpr u32 kTiles = kRows / kTileRows;
 constexpr u32 kEscape = 7;  // the code, and so also the number of exponents that need no escape
-constexpr u32 kCodesAt = kChunkValues;
-constexpr u32 kEscapesAt = kCodesAt + kChunkValues / 8 * 3;
 constexpr u32 kHashRounds = 3;
 constexpr u32 kBatchJobs = 32;
+
+// The number of tiles, and the offset of each part of a packed chunk.
+template <bool kWide>
+struct Layout {
+  static constexpr u32 kValues = kWide ? kChunkValues / 2 : kChunkValues;
+  static constexpr u32 kTiles = kValues / (kColumns * 32);
+  static constexpr u32 kMantissasAt = kWide ? kChunkBytes / 2 : 0;
+  static constexpr u32 kCodesAt = kMantissasAt + kValues;
+  static constexpr u32 kEscapesAt = kCodesAt + kValues / 8 * 3;
+};
+
+// The survey picks the wide form if that has this many fewer escapes in its sample, which makes up
+// for the longer fixed part. The sample is one row's worth of the chunk.
+constexpr u32 kWideCost = (Layout<true>::kEscapesAt - Layout<false>::kEscapesAt) / kRows;
 
 // The module's global `tmsi_key`.
 struct alignas(16) Key {
@@ -56,13 +72,15 @@ struct Survey {
   u32 base;
   u32 escapes;
   u32 nonzero;  // 0 or 1
+  u32 wide;     // 0 or 1
 };
 
 struct Job {
   u64 plain;
   u64 packed;
   u32 packed_bytes;  // a limit, which holds even if the data changed after the survey
-  u32 base;
+  u16 base;
+  u16 wide;
 };
 
 // tmsi_pack(Batch) and tmsi_unpack(Batch): thread block i does jobs[i].

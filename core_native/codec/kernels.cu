@@ -33,6 +33,10 @@ __device__ __forceinline__ u32 exponent(const u32* words, u32 i) {
   return words[i / 2] >> (7 + i % 2 * 16) & 0xFF;
 }
 
+// The lower or the upper halves of two words, as one word with a's first.
+__device__ __forceinline__ u32 lower(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
+__device__ __forceinline__ u32 upper(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
+
 // Returns where this column's `count` escapes start, and advances `next` past the whole tile's.
 __device__ __forceinline__ u32 claim(u32 count, u32 tile, u32& next) {
   __shared__ u32 totals[2][kWarps];  // two sets, so that a tile needs one barrier
@@ -55,110 +59,80 @@ __device__ __forceinline__ u32 claim(u32 count, u32 tile, u32& next) {
   return place;
 }
 
-__device__ __forceinline__ u32 best_base(const uint4* chunk) {
-  __shared__ u32 counts[256];
-  __shared__ u32 best;
+struct Form {
+  u32 base;
+  bool wide;
+};
+
+__device__ __forceinline__ Form best_form(const uint4* chunk) {
+  constexpr u32 kSample = kColumns * 8;
+  __shared__ u32 counts[2][256];  // of all values' exponents, and of the upper halves' alone
+  __shared__ u32 best[2];
   const u32 column = threadIdx.x;
-  if (column < 256) counts[column] = 0;
-  if (column == 0) best = 0;
+  const u32 form = column / 256;
+  const u32 base = column % 256;
+  counts[form][base] = 0;
+  if (base == 0) best[form] = 0;
   __syncthreads();
   u32 sample[4];
   put(sample, chunk[column % kRows * kColumns + column]);
 #pragma unroll
-  for (u32 i = 0; i < 8; ++i) atomicAdd(&counts[exponent(sample, i)], 1u);
+  for (u32 i = 0; i < 8; ++i) {
+    atomicAdd(&counts[0][exponent(sample, i)], 1u);
+    if (i % 2) atomicAdd(&counts[1][exponent(sample, i)], 1u);
+  }
   __syncthreads();
-  if (column + kEscape <= 256) {
+  if (base + kEscape <= 256) {
     u32 covered = 0;
 #pragma unroll
-    for (u32 i = 0; i < kEscape; ++i) covered += counts[column + i];
-    atomicMax(&best, covered << 8 | (255 - column));
+    for (u32 i = 0; i < kEscape; ++i) covered += counts[form][base + i];
+    atomicMax(&best[form], covered << 8 | (255 - base));
   }
   __syncthreads();
-  return 255 - (best & 0xFF);
+  const bool wide = kSample - (best[0] >> 8) > kSample / 2 - (best[1] >> 8) + kWideCost;
+  return {255 - (best[wide] & 0xFF), wide};
 }
 
-}  // namespace
-
-extern "C" __global__ void __launch_bounds__(kColumns, 2) tmsi_survey(Survey* table) {
-  __shared__ u64 address;
-  __shared__ Hash warp_hashes[kWarps];
-  __shared__ u32 warp_escapes[kWarps];
-  const u32 column = threadIdx.x;
-  Survey& entry = table[blockIdx.x];
-  if (column == 0) address = entry.address;  // the table is in host memory, so read it only once
-  __syncthreads();
-  const uint4* chunk = reinterpret_cast<const uint4*>(address);
-  const u32 base = best_base(chunk);
-
-  // Both values of a word are handled at once, each in its own 16 bits.
-  const u32 to_code = (256 - base) * 0x00010001;
-  constexpr u32 kToCarry = (256 - kEscape) * 0x00010001;
-  u32 escapes = 0;
-  u32 any = 0;
-  u64 sums[kHashRounds] = {};
-#pragma unroll 4
-  for (u32 row = 0; row < kRows; ++row) {
-    u32 w[4];
-    put(w, chunk[row * kColumns + column]);
-#pragma unroll
-    for (u32 round = 0; round < kHashRounds; ++round) {
-      const uint4 k = *reinterpret_cast<const uint4*>(tmsi_key.row[row][round]);
-      sums[round] += u64(w[0] + k.x) * (w[1] + k.y) + u64(w[2] + k.z) * (w[3] + k.w);
-    }
-    u32 carries = 0;
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      const u32 codes = ((w[i] >> 7 & 0x00FF00FF) + to_code) & 0x00FF00FF;
-      carries += (codes + kToCarry) & 0x01000100;
-      any |= w[i];
-    }
-    escapes += carries >> 8;
-  }
-  escapes = (escapes & 0xFFFF) + (escapes >> 16);
-
-  Hash hash = {0, 0};
-#pragma unroll
-  for (u32 i = 0; i < kHashRounds * 2; ++i) {
-    const u64 word = u32(sums[i / 2] >> (i % 2 * 32));
-    const u64* k = tmsi_key.column[column][i];
-    add(hash, k[0] * word, __umul64hi(k[0], word) + k[1] * word);
-  }
-#pragma unroll
-  for (u32 step = 16; step > 0; step /= 2) {
-    const u64 low = __shfl_down_sync(kWholeWarp, hash.low, step);
-    const u64 high = __shfl_down_sync(kWholeWarp, hash.high, step);
-    add(hash, low, high);
-    escapes += __shfl_down_sync(kWholeWarp, escapes, step);
-  }
-  if (column % 32 == 0) {
-    warp_hashes[column / 32] = hash;
-    warp_escapes[column / 32] = escapes;
-  }
-  const bool nonzero = __syncthreads_or(any != 0);
-  if (column != 0) return;
-  for (u32 warp = 1; warp < kWarps; ++warp) {
-    add(hash, warp_hashes[warp].low, warp_hashes[warp].high);
-    escapes += warp_escapes[warp];
-  }
-  entry.hash = hash;
-  entry.base = base;
-  entry.escapes = escapes;
-  entry.nonzero = nonzero;
+// Reads a column's part of a row of bf16 values. In the wide form those are the upper halves of two
+// of the chunk's rows, and the lower halves go straight to `lows`.
+template <bool kWide>
+__device__ __forceinline__ uint4 load_row(const uint4* chunk, uint4* lows, u32 row) {
+  if (!kWide) return chunk[row * kColumns + threadIdx.x];
+  const uint4 a = chunk[row * 2 * kColumns + threadIdx.x];
+  const uint4 b = chunk[(row * 2 + 1) * kColumns + threadIdx.x];
+  lows[row * kColumns + threadIdx.x] =
+      make_uint4(lower(a.x, a.y), lower(a.z, a.w), lower(b.x, b.y), lower(b.z, b.w));
+  return make_uint4(upper(a.x, a.y), upper(a.z, a.w), upper(b.x, b.y), upper(b.z, b.w));
 }
 
-extern "C" __global__ void __launch_bounds__(kColumns) tmsi_pack(const Batch batch) {
-  const Job job = batch.jobs[blockIdx.x];
+// The reverse. `low` matters only in the wide form.
+template <bool kWide>
+__device__ __forceinline__ void store_row(uint4* chunk, u32 row, uint4 low, uint4 high) {
+  if (!kWide) {
+    chunk[row * kColumns + threadIdx.x] = high;
+    return;
+  }
+  chunk[row * 2 * kColumns + threadIdx.x] = make_uint4(lower(low.x, high.x), upper(low.x, high.x),
+                                                       lower(low.y, high.y), upper(low.y, high.y));
+  chunk[(row * 2 + 1) * kColumns + threadIdx.x] = make_uint4(
+      lower(low.z, high.z), upper(low.z, high.z), lower(low.w, high.w), upper(low.w, high.w));
+}
+
+template <bool kWide>
+__device__ __forceinline__ void pack(const Job job) {
+  using L = Layout<kWide>;
   const u32 column = threadIdx.x;
   const uint4* chunk = reinterpret_cast<const uint4*>(job.plain);
   u8* packed = reinterpret_cast<u8*>(job.packed);
-  uint4* mantissas = reinterpret_cast<uint4*>(packed);
-  u32* codes = reinterpret_cast<u32*>(packed + kCodesAt);
-  u32 next = kEscapesAt;
-  for (u32 tile = 0; tile < kTiles; ++tile) {
+  uint4* mantissas = reinterpret_cast<uint4*>(packed + L::kMantissasAt);
+  u32* codes = reinterpret_cast<u32*>(packed + L::kCodesAt);
+  u32 next = L::kEscapesAt;
+  for (u32 tile = 0; tile < L::kTiles; ++tile) {
     u32 words[16];
 #pragma unroll
     for (u32 row = 0; row < kTileRows; ++row) {
-      put(words + row * 4, chunk[(tile * kTileRows + row) * kColumns + column]);
+      put(words + row * 4,
+          load_row<kWide>(chunk, reinterpret_cast<uint4*>(packed), tile * kTileRows + row));
     }
     u32 rests[8] = {};
     u32 planes[3] = {};
@@ -185,15 +159,16 @@ extern "C" __global__ void __launch_bounds__(kColumns) tmsi_pack(const Batch bat
   for (u32 place = next + column; place < job.packed_bytes; place += kColumns) packed[place] = 0;
 }
 
-extern "C" __global__ void __launch_bounds__(kColumns) tmsi_unpack(const Batch batch) {
-  const Job job = batch.jobs[blockIdx.x];
+template <bool kWide>
+__device__ __forceinline__ void unpack(const Job job) {
+  using L = Layout<kWide>;
   const u32 column = threadIdx.x;
   uint4* chunk = reinterpret_cast<uint4*>(job.plain);
   const u8* packed = reinterpret_cast<const u8*>(job.packed);
-  const uint4* mantissas = reinterpret_cast<const uint4*>(packed);
-  const u32* codes = reinterpret_cast<const u32*>(packed + kCodesAt);
-  u32 next = kEscapesAt;
-  for (u32 tile = 0; tile < kTiles; ++tile) {
+  const uint4* mantissas = reinterpret_cast<const uint4*>(packed + L::kMantissasAt);
+  const u32* codes = reinterpret_cast<const u32*>(packed + L::kCodesAt);
+  u32 next = L::kEscapesAt;
+  for (u32 tile = 0; tile < L::kTiles; ++tile) {
     u32 rests[8];
     put(rests, mantissas[tile * 2 * kColumns + column]);
     put(rests + 4, mantissas[(tile * 2 + 1) * kColumns + column]);
@@ -210,6 +185,12 @@ extern "C" __global__ void __launch_bounds__(kColumns) tmsi_unpack(const Batch b
       const u32 place = first + __popc(escaped & ((1u << i) - 1));
       powers[i] = (escaped >> i & 1) && place < job.packed_bytes ? packed[place] : 0;
     }
+    uint4 lows[kTileRows] = {};
+#pragma unroll
+    for (u32 row = 0; kWide && row < kTileRows; ++row) {
+      lows[row] =
+          reinterpret_cast<const uint4*>(packed)[(tile * kTileRows + row) * kColumns + column];
+    }
     u32 words[16] = {};
 #pragma unroll
     for (u32 i = 0; i < 32; ++i) {
@@ -220,9 +201,89 @@ extern "C" __global__ void __launch_bounds__(kColumns) tmsi_unpack(const Batch b
     }
 #pragma unroll
     for (u32 row = 0; row < kTileRows; ++row) {
-      chunk[(tile * kTileRows + row) * kColumns + column] = get(words + row * 4);
+      store_row<kWide>(chunk, tile * kTileRows + row, lows[row], get(words + row * 4));
     }
   }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kColumns, 2) tmsi_survey(Survey* table) {
+  __shared__ u64 address;
+  __shared__ Hash warp_hashes[kWarps];
+  __shared__ u32 warp_escapes[kWarps];
+  const u32 column = threadIdx.x;
+  Survey& entry = table[blockIdx.x];
+  if (column == 0) address = entry.address;  // the table is in host memory, so read it only once
+  __syncthreads();
+  const uint4* chunk = reinterpret_cast<const uint4*>(address);
+  const Form form = best_form(chunk);
+
+  // Both values of a word are handled at once, each in its own 16 bits.
+  const u32 to_code = (256 - form.base) * 0x00010001;
+  constexpr u32 kToCarry = (256 - kEscape) * 0x00010001;
+  u32 escapes = 0;
+  u32 any = 0;
+  u64 sums[kHashRounds] = {};
+#pragma unroll 4
+  for (u32 row = 0; row < kRows; ++row) {
+    u32 w[4];
+    put(w, chunk[row * kColumns + column]);
+#pragma unroll
+    for (u32 round = 0; round < kHashRounds; ++round) {
+      const uint4 k = *reinterpret_cast<const uint4*>(tmsi_key.row[row][round]);
+      sums[round] += u64(w[0] + k.x) * (w[1] + k.y) + u64(w[2] + k.z) * (w[3] + k.w);
+    }
+    u32 carries = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 codes = ((w[i] >> 7 & 0x00FF00FF) + to_code) & 0x00FF00FF;
+      carries += (codes + kToCarry) & 0x01000100;
+      any |= w[i];
+    }
+    escapes += carries >> 8;
+  }
+  escapes = (form.wide ? 0 : escapes & 0xFFFF) + (escapes >> 16);
+
+  Hash hash = {0, 0};
+#pragma unroll
+  for (u32 i = 0; i < kHashRounds * 2; ++i) {
+    const u64 word = u32(sums[i / 2] >> (i % 2 * 32));
+    const u64* k = tmsi_key.column[column][i];
+    add(hash, k[0] * word, __umul64hi(k[0], word) + k[1] * word);
+  }
+#pragma unroll
+  for (u32 step = 16; step > 0; step /= 2) {
+    const u64 low = __shfl_down_sync(kWholeWarp, hash.low, step);
+    const u64 high = __shfl_down_sync(kWholeWarp, hash.high, step);
+    add(hash, low, high);
+    escapes += __shfl_down_sync(kWholeWarp, escapes, step);
+  }
+  if (column % 32 == 0) {
+    warp_hashes[column / 32] = hash;
+    warp_escapes[column / 32] = escapes;
+  }
+  const bool nonzero = __syncthreads_or(any != 0);
+  if (column != 0) return;
+  for (u32 warp = 1; warp < kWarps; ++warp) {
+    add(hash, warp_hashes[warp].low, warp_hashes[warp].high);
+    escapes += warp_escapes[warp];
+  }
+  entry.hash = hash;
+  entry.base = form.base;
+  entry.wide = form.wide;
+  entry.escapes = escapes;
+  entry.nonzero = nonzero;
+}
+
+extern "C" __global__ void __launch_bounds__(kColumns) tmsi_pack(const Batch batch) {
+  const Job job = batch.jobs[blockIdx.x];
+  job.wide ? pack<true>(job) : pack<false>(job);
+}
+
+extern "C" __global__ void __launch_bounds__(kColumns) tmsi_unpack(const Batch batch) {
+  const Job job = batch.jobs[blockIdx.x];
+  job.wide ? unpack<true>(job) : unpack<false>(job);
 }
 
 extern "C" __global__ void __launch_bounds__(kColumns) tmsi_copy(const Copy copy) {

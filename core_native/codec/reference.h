@@ -17,8 +17,9 @@ void survey(const Key& key, Survey& entry);
 void pack(const Job& job);
 void unpack(const Job& job);
 
-constexpr u32 packed_bytes(u32 escapes) {
-  return (kEscapesAt + escapes + kRowBytes - 1) / kRowBytes * kRowBytes;
+constexpr u32 packed_bytes(u32 escapes, bool wide) {
+  const u32 fixed = wide ? Layout<true>::kEscapesAt : Layout<false>::kEscapesAt;
+  return (fixed + escapes + kRowBytes - 1) / kRowBytes * kRowBytes;
 }
 
 inline bool operator==(const Hash& a, const Hash& b) { return a.low == b.low && a.high == b.high; }

@@ -82,7 +82,8 @@ class CpuStreams final : public Streams {
 }  // namespace
 
 Device make_cpu_device() {
-  return {TMSI_CPU, std::make_unique<CpuMemory>(), std::make_unique<CpuStreams>()};
+  return {TMSI_CPU, std::make_unique<CpuMemory>(), std::make_unique<CpuStreams>(),
+          std::make_unique<CpuStreams>()};
 }
 
 }  // namespace tmsi

@@ -139,7 +139,8 @@ class CudaMemory final : public Memory {
 Device make_cuda_device(int ordinal) {
   auto memory = std::make_unique<CudaMemory>(ordinal);
   const CUcontext context = memory->context();
-  return {ordinal, std::move(memory), make_cuda_streams(ordinal, context)};
+  return {ordinal, std::move(memory), make_cuda_streams(ordinal, context),
+          make_cuda_streams(ordinal, context)};
 }
 
 }  // namespace tmsi

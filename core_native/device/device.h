@@ -21,7 +21,9 @@ struct Device {
 
   const int ordinal;
   const std::unique_ptr<Memory> memory;
-  const std::unique_ptr<Streams> streams;
+  // The PCIe link carries both directions at once, so each has its own streams.
+  const std::unique_ptr<Streams> save_streams;
+  const std::unique_ptr<Streams> restore_streams;
 };
 
 Device make_cpu_device();

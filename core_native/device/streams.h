@@ -12,7 +12,7 @@ constexpr size_t kStreams = 8;
 struct Streams {
   virtual ~Streams() = default;
 
-  // Take it after any tag's mutex, and for one device at a time.
+  // Take it after any tag's mutex, and hold only one at a time.
   std::mutex mutex;
 
   // Makes the streams and loads the kernels, unless that is done. Call it before anything below.

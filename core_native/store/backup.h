@@ -18,6 +18,7 @@ enum class Where : uint8_t { kNowhere, kZero, kHost, kDisk };
 struct Chunk {
   Where where = Where::kNowhere;
   bool hashed = false;
+  bool wide = false;    // packed as fp32
   uint8_t base = 0;     // of the packed exponents
   uint32_t bytes = 0;   // as stored
   uint32_t offset = 0;  // in the extent's host slot
@@ -25,7 +26,9 @@ struct Chunk {
 
   bool stored() const { return where == Where::kHost || where == Where::kDisk; }
   bool packed() const { return bytes < kChunk; }
-  codec::Job job(Address plain, Address packed_at) const { return {plain, packed_at, bytes, base}; }
+  codec::Job job(Address plain, Address packed_at) const {
+    return {plain, packed_at, bytes, base, wide};
+  }
 };
 
 using ChunkSet = std::bitset<kExtentChunks>;  // of one extent

@@ -38,6 +38,7 @@ void HostSlot::commit() {
   if (claimed_ == committed_) return;
   // Asked again for each slot, because an engine's ranks all take their memory at the same moment.
   require_host_memory(uncommitted_bytes());
+  if (claimed_ % kChunk) use_small_pages(data() + claimed_ / kChunk * kChunk, kChunk);
   touch(data() + committed_, uncommitted_bytes());
   committed_ = claimed_;
 }

@@ -19,7 +19,7 @@ class HostSlot : NonCopyable {
   size_t uncommitted_bytes() const { return claimed_ - committed_; }
   bool pinned() const { return pin_ && *pin_; }
 
-  // Claims `wanted` bytes, whole chunks, or as many as keep the process within `limit`. A shrink
+  // Claims `wanted` bytes, whole pages, or as many as keep the process within `limit`. A shrink
   // happens at once; growth waits for commit(), which is slow and runs on worker threads.
   void resize(size_t wanted, uint64_t limit);
   void commit();

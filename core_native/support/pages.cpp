@@ -36,6 +36,8 @@ void touch(char* data, size_t size) {
   for (size_t at = 0; at < size; at += 4096) bytes[at] = 0;
 }
 
+void use_small_pages(char* data, size_t size) { madvise(data, size, MADV_NOHUGEPAGE); }
+
 void forget(char* data, size_t size) { madvise(data, size, MADV_DONTNEED); }
 
 }  // namespace tmsi

@@ -26,6 +26,9 @@ class HostPages : NonCopyable {
 // Makes the system allocate the pages now, by writing a zero into each.
 void touch(char* data, size_t size);
 
+// Without this, touching one byte of HostPages may take a whole huge page.
+void use_small_pages(char* data, size_t size);
+
 // Gives the pages back to the system. They read as zeros afterwards.
 void forget(char* data, size_t size);
 

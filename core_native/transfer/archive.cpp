@@ -64,7 +64,7 @@ void Archive::read(const std::vector<Address>& addresses, int device, Meter mete
   Device cpu = make_cpu_device();
   Device& target = device == TMSI_CPU ? cpu : Device::get(device);
   target.memory->synchronize();  // torch may have reused blocks that queued work still needs
-  const LockedStreams streams(target);
+  const LockedStreams streams(target, Direction::kRestore);
   parallel_for(checksums_.size(), kStreams, [&](size_t chunk, size_t stream) {
     size_t wanted = 0;
     for_each_part(chunk, [&](size_t piece, size_t, size_t, size_t size) {

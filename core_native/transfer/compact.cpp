@@ -10,7 +10,7 @@ void compact(Device& device, size_t wanted_free) {
   for (int id = 0; id < registry::tag_count(); ++id) {
     Tag& tag = registry::tag(id);
     const std::lock_guard lock(tag.mutex);
-    const LockedStreams streams(device);
+    const LockedStreams streams(device, Direction::kRestore);
     if (!streams->has_kernels()) return;
     for (Span& span : tag.spans) {
       if (&span.device() != &device || span.mapped_bytes() <= span.used_bytes()) continue;

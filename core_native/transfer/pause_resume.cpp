@@ -155,7 +155,7 @@ void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter
   try {
     for (const auto& [device, bytes] : needed_bytes) {
       last = device;
-      restore(*device, items[device], bytes, options.poison, meter);
+      restore(*device, items[device], bytes, options, meter);
     }
   } catch (const std::exception& failure) {
     for (Span* span : spans) span->release();

@@ -1,5 +1,6 @@
 #include "transfer/pipeline.h"
 
+#include <chrono>
 #include <thread>
 #include <utility>
 
@@ -19,9 +20,8 @@ codec::Batch jobs(const Extent& extent, ChunkSet chunks, Address start) {
 
 }  // namespace
 
-Pipeline::Pipeline(const LockedStreams& streams, Direction direction, size_t needed_bytes,
-                   Meter meter)
-    : streams_(streams), device_(streams.device), direction_(direction), meter_(meter) {
+Pipeline::Pipeline(const LockedStreams& streams, size_t needed_bytes, bool background, Meter meter)
+    : streams_(streams), device_(streams.device), background_(background), meter_(meter) {
   // Twice the staging, to leave room for page tables.
   may_stage_ = needed_bytes == 0 ||
                device_.memory->free_bytes() >= needed_bytes + 2 * kBulkStreams * kExtent;
@@ -83,9 +83,9 @@ void Pipeline::start(size_t stream, const Extent& extent, ChunkSet chunks) {
   if (packed.none()) return copy(stream, extent, chunks, 0);
   const Address staging = staging_->range.address + stream * kExtent;
   const codec::Batch batch = jobs(extent, packed, staging);
-  if (direction_ == Direction::kSave) streams_->pack(stream, batch, packed.count());
+  if (streams_.direction == Direction::kSave) streams_->pack(stream, batch, packed.count());
   copy(stream, extent, chunks, staging);
-  if (direction_ == Direction::kRestore) streams_->unpack(stream, batch, packed.count());
+  if (streams_.direction == Direction::kRestore) streams_->unpack(stream, batch, packed.count());
 }
 
 // One copy for each run of chunks that is contiguous on the device and on the host.
@@ -95,9 +95,9 @@ void Pipeline::copy(size_t stream, const Extent& extent, ChunkSet chunks, Addres
   size_t size = 0;
   const auto flush = [&] {
     if (size == 0) return;
-    if (direction_ == Direction::kSave) {
+    if (streams_.direction == Direction::kSave) {
       streams_->copy_out(stream, extent.host->data() + offset, start, size);
-    } else if (stream < kCopyEngineStreams || !streams_->has_kernels()) {
+    } else if (stream < kCopyEngineStreams || background_ || !streams_->has_kernels()) {
       streams_->copy_in(stream, start, extent.host->data() + offset, size);
     } else {
       streams_->copy_by_kernel(stream, start,
@@ -120,8 +120,12 @@ void Pipeline::copy(size_t stream, const Extent& extent, ChunkSet chunks, Addres
 }
 
 void Pipeline::finish() {
-  for (feed(); !waiting_.empty(); feed()) std::this_thread::yield();
-  copy_by_ring(streams_, direction_, ring_, meter_);
+  for (feed(); !waiting_.empty(); feed()) {
+    // Polling takes the driver's locks, which the thread that launches the other work needs too.
+    background_ ? std::this_thread::sleep_for(std::chrono::microseconds(300))
+                : std::this_thread::yield();
+  }
+  copy_by_ring(streams_, ring_, meter_);
   for (size_t stream = 0; stream < kStreams; ++stream) streams_->wait(stream);
   for (size_t& bytes : in_flight_) meter_.advance(std::exchange(bytes, 0));
 }

@@ -15,8 +15,9 @@ namespace tmsi {
 
 class Pipeline {
  public:
-  // Staging is taken only if it leaves `needed_bytes` of device memory free.
-  Pipeline(const LockedStreams& streams, Direction direction, size_t needed_bytes, Meter meter);
+  // Staging is taken only if it leaves `needed_bytes` of device memory free. tmsi.h explains
+  // `background`.
+  Pipeline(const LockedStreams& streams, size_t needed_bytes, bool background, Meter meter);
   ~Pipeline() { streams_.drain(); }
 
   // Queues the stored chunks among `chunks`. Only one thread at a time may call any of these.
@@ -53,7 +54,7 @@ class Pipeline {
 
   const LockedStreams& streams_;
   Device& device_;
-  const Direction direction_;
+  const bool background_;
   const Meter meter_;
   bool may_stage_;
   std::optional<Staging> staging_;

@@ -35,9 +35,10 @@ void refill(Pipeline& pipeline, const Span& span, Backup& backup, bool poison) {
 
 }  // namespace
 
-void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes, bool poison,
-             Meter meter) {
+void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes,
+             const tmsi_options& options, Meter meter) {
   PhaseTimer timer("restore");
+  const bool poison = options.poison;
   // Spans with contents go first, so that the others are mapped while those are in flight.
   const auto no_backup =
       std::stable_partition(items.begin(), items.end(),
@@ -48,8 +49,8 @@ void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes
     return;
   }
   std::for_each(items.begin(), no_backup, [&](const RestoreItem& item) { count(item, meter); });
-  const LockedStreams streams(device);
-  Pipeline pipeline(streams, Direction::kRestore, needed_bytes, meter);
+  const LockedStreams streams(device, Direction::kRestore);
+  Pipeline pipeline(streams, needed_bytes, options.background, meter);
   for (const RestoreItem& item : items) {
     Span& span = *item.span;
     span.map_new_memory();

@@ -14,7 +14,7 @@ struct RestoreItem {
 };
 
 // If it throws, no work is left queued, the backups are intact, and the spans must be released.
-void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes, bool poison,
-             Meter meter);
+void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes,
+             const tmsi_options& options, Meter meter);
 
 }  // namespace tmsi

@@ -44,15 +44,14 @@ class Buffers : NonCopyable {
   size_t count_ = kStreams;
 };
 
-void copy_one(const LockedStreams& streams, Direction direction, ChunkRef ref,
-              const Buffers& buffers, size_t worker) {
+void copy_one(const LockedStreams& streams, ChunkRef ref, const Buffers& buffers, size_t worker) {
   const size_t stream = worker % kStreams;
   char* buffer = buffers.on_host(worker);
   const Chunk& chunk = ref.chunk();
   const Address address = ref.address();
   char* on_host = chunk.where == Where::kHost ? ref.extent->host->data() + chunk.offset : nullptr;
   const codec::Batch batch = {{chunk.job(address, chunk.packed() ? buffers.on_device(worker) : 0)}};
-  if (direction == Direction::kSave) {
+  if (streams.direction == Direction::kSave) {
     if (chunk.packed()) streams->pack(stream, batch, 1);
     if (!chunk.packed()) streams->copy_out(stream, buffer, address, kChunk);
     streams->wait(stream);
@@ -69,14 +68,13 @@ void copy_one(const LockedStreams& streams, Direction direction, ChunkRef ref,
 
 }  // namespace
 
-void copy_by_ring(const LockedStreams& streams, Direction direction,
-                  const std::vector<ChunkRef>& items, Meter meter) {
+void copy_by_ring(const LockedStreams& streams, const std::vector<ChunkRef>& items, Meter meter) {
   const auto on_disk = std::count_if(
       items.begin(), items.end(), [](ChunkRef ref) { return ref.chunk().where == Where::kDisk; });
   // Pinning an extra buffer takes time, so each has to carry at least four chunks.
   const Buffers buffers(streams, std::min(static_cast<size_t>(on_disk) / 4, kDiskBuffers));
   parallel_for(items.size(), buffers.count(), [&](size_t i, size_t worker) {
-    copy_one(streams, direction, items[i], buffers, worker);
+    copy_one(streams, items[i], buffers, worker);
     meter.advance(kChunk);
   });
 }

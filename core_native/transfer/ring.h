@@ -10,9 +10,6 @@
 
 namespace tmsi {
 
-enum class Direction { kSave, kRestore };
-
-void copy_by_ring(const LockedStreams& streams, Direction direction,
-                  const std::vector<ChunkRef>& items, Meter meter);
+void copy_by_ring(const LockedStreams& streams, const std::vector<ChunkRef>& items, Meter meter);
 
 }  // namespace tmsi

@@ -54,10 +54,11 @@ void apply_survey(Chunk& chunk, const codec::Survey& found, const Device& device
     return;
   }
   // On the CPU, packing would be slower than writing the whole chunk to disk.
-  const size_t packed = codec::packed_bytes(found.escapes);
+  const size_t packed = codec::packed_bytes(found.escapes, found.wide);
   if (packed > kLargestPacked || device.is_cpu()) return;
   chunk.bytes = static_cast<uint32_t>(packed);
   chunk.base = static_cast<uint8_t>(found.base);
+  chunk.wide = found.wide;
 }
 
 void survey(const LockedStreams& streams, std::vector<Plan>& plans, bool pack) {
@@ -94,11 +95,14 @@ size_t lay_out(Plan& plan, bool flat) {
     chunk.offset = static_cast<uint32_t>(flat ? i * kChunk : end);
     end = chunk.offset + chunk.bytes;
   }
-  // A slot that is one chunk too large stays, or small changes in size would pin it again and
-  // again.
-  const size_t wanted = round_up(end, kChunk);
+  // Slots are whole huge pages. That would undo a sixth of the gain on fp32, so those end sooner.
+  const bool wide = std::any_of(plan.chunks.begin(), plan.chunks.end(),
+                                [](const Chunk& chunk) { return chunk.wide; });
+  const size_t unit = wide ? kChunk / 8 : kChunk;
+  // A slot that is a little too large stays, or small changes in size would pin it again and again.
   const size_t held = plan.extent->host ? plan.extent->host->bytes() : 0;
-  return wanted > 0 && held == wanted + kChunk ? held : wanted;
+  if (end > 0 && held >= end && held <= round_up(end, unit) + (wide ? 2 * unit : unit)) return held;
+  return std::min(round_up(end, kChunk), round_up(end, unit) + unit);
 }
 
 // Chunks that do not fit under the limit go to disk.
@@ -160,7 +164,8 @@ std::shared_ptr<DiskStore> claim_disk_space(std::vector<Plan>& plans, const char
 
 bool is_saved(const Chunk& wanted, const Chunk& held) {
   return wanted.hashed && held.hashed && wanted.hash == held.hash && wanted.where == held.where &&
-         wanted.offset == held.offset && wanted.bytes == held.bytes && wanted.base == held.base;
+         wanted.offset == held.offset && wanted.bytes == held.bytes && wanted.base == held.base &&
+         wanted.wide == held.wide;
 }
 
 // Several threads touch the host slots. They take turns to pin one and call `then`: the driver
@@ -212,7 +217,7 @@ bool Discards::cover(Address chunk) const {
 void save(Device& device, const std::vector<SaveItem>& items, const Discards& discards,
           const tmsi_options& options, Meter meter) {
   PhaseTimer timer("save");
-  const LockedStreams streams(device);
+  const LockedStreams streams(device, Direction::kSave);
   std::vector<Plan> plans = start_plans(items, discards);
   const bool flat = survey_if_useful(streams, plans, options);
   timer.end("survey");
@@ -231,7 +236,7 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
     meter.expect(plan.to_write.count() * kChunk);
   }
   timer.end("plan");
-  Pipeline pipeline(streams, Direction::kSave, 0, meter);
+  Pipeline pipeline(streams, 0, options.background, meter);
   commit_host_memory(plans, options.pin,
                      [&](Plan& plan) { pipeline.add(*plan.extent, plan.to_write); });
   timer.end("pin and queue");
@@ -243,7 +248,7 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
 void make_room(Device& device, const std::vector<SaveItem>& items, const Discards& discards,
                const tmsi_options& options) {
   std::vector<Plan> plans = start_plans(items, discards);
-  const bool flat = survey_if_useful(LockedStreams(device), plans, options);
+  const bool flat = survey_if_useful(LockedStreams(device, Direction::kSave), plans, options);
   claim_host_memory(plans, flat, options.host_limit);
   claim_disk_space(plans, options.folder);
   // A chunk from an earlier pause stays valid only if its contents and its position are the same.

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
+from tests import system_calls
 from tests.support import MiB, allocate, holds, is_mapped, noise, place, weights
 from tms_integrations import OutOfMemoryError
 
@@ -124,6 +125,30 @@ def test_a_waiting_resume_gets_the_memory_that_our_own_pause_frees(saver, new_ta
     handle.result(60)
     assert holds(tensor, data) and not is_mapped(blocker)
     neighbour.drop()
+
+
+def test_one_tag_arrives_while_another_is_leaving(saver, new_tag, device):
+    leaving, arriving, data = new_tag(), new_tag(), noise(4 * MiB)
+    tensors = place(saver, leaving, device, data, "disk"), place(saver, arriving, device, data)
+    saver.pause(arriving)
+    writing, arrived = threading.Event(), threading.Event()
+
+    def slow_write(real, *arguments):
+        writing.set()
+        arrived.wait(60)
+        return real(*arguments)
+
+    with system_calls.intercepted("pwrite", slow_write), ThreadPoolExecutor() as pool:
+        pause = pool.submit(saver.pause, leaving)
+        assert writing.wait(60)
+        try:
+            pool.submit(saver.resume, arriving).result(30)
+            assert not pause.done()
+        finally:
+            arrived.set()
+    pause.result()
+    saver.resume(leaving)
+    assert all(holds(tensor, data) for tensor in tensors)
 
 
 def test_threads_may_pause_and_resume_their_own_tags_at_once(saver, new_tag, device):

@@ -128,6 +128,17 @@ def test_bf16_weights_shrink(saver, tag, keep):
 
 
 @pytest.mark.cuda
+def test_fp32_weights_shrink_and_can_be_read_from_the_backup(saver, tag, keep):
+    data = torch.randn(16 * MiB, generator=torch.Generator().manual_seed(0))
+    tensor = place(saver, tag, "cuda", data, keep)
+    stats = cycle(saver, tag, tensor, data)
+    assert 0.84 < stats.last_move_bytes / data.nbytes < 0.86
+    assert kept_bytes(stats) <= 0.865 * data.nbytes
+    saver.pause(tag)
+    assert torch.equal(saver.get_cpu_backup(tensor), data)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["fp32", "fp16", "fp8", "int4", "random"])
 def test_other_data_never_costs_more_than_a_plain_copy(saver, tag, kind):
     values = torch.randn(SIZE, generator=torch.Generator().manual_seed(0))

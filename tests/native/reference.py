@@ -13,10 +13,19 @@ CHUNK_BYTES = ROWS * ROW_BYTES
 VALUES = CHUNK_BYTES // 2
 BATCH_JOBS = 32
 SURVEY = np.dtype(
-    [("address", "u8"), ("hash", "u8", 2), ("base", "u4"), ("escapes", "u4"), ("nonzero", "u4")],
+    [
+        ("address", "u8"),
+        ("hash", "u8", 2),
+        ("base", "u4"),
+        ("escapes", "u4"),
+        ("nonzero", "u4"),
+        ("wide", "u4"),
+    ],
     align=True,
 )
-JOB = np.dtype([("plain", "u8"), ("packed", "u8"), ("packed_bytes", "u4"), ("base", "u4")])
+JOB = np.dtype(
+    [("plain", "u8"), ("packed", "u8"), ("packed_bytes", "u4"), ("base", "u2"), ("wide", "u2")]
+)
 
 
 @functools.cache
@@ -54,34 +63,39 @@ def survey(key, chunk):
     return entry[0]
 
 
-def packed_bytes(escapes):
-    return library().packed_bytes(int(escapes))
+def packed_bytes(escapes, wide=False):
+    return library().packed_bytes(int(escapes), bool(wide))
 
 
-def pack_into(packed, chunk, base):
-    job = np.array([(chunk.ctypes.data, packed.ctypes.data, packed.nbytes, base)], JOB)
+def pack_into(packed, chunk, base, wide=False):
+    job = np.array([(chunk.ctypes.data, packed.ctypes.data, packed.nbytes, base, wide)], JOB)
     library().pack(pointer(job))
     return packed
 
 
-def escapes_of(chunk, base):
-    exponents = (chunk >> 7 & 0xFF).astype(int)
+def escapes_of(chunk, base, wide=False):
+    exponents = ((chunk[1::2] if wide else chunk) >> 7 & 0xFF).astype(int)
     return int(((exponents < base) | (exponents > int(base) + 6)).sum())
 
 
-def pack(chunk, base):
-    return pack_into(np.full(packed_bytes(escapes_of(chunk, base)), 0xEE, np.uint8), chunk, base)
+def pack(chunk, base, wide=False):
+    size = packed_bytes(escapes_of(chunk, base, wide), wide)
+    return pack_into(np.full(size, 0xEE, np.uint8), chunk, base, wide)
 
 
-def unpack(packed, base):
+def unpack(packed, base, wide=False):
     chunk = np.full(VALUES, 0xEEEE, np.uint16)
-    job = np.array([(chunk.ctypes.data, packed.ctypes.data, packed.nbytes, base)], JOB)
+    job = np.array([(chunk.ctypes.data, packed.ctypes.data, packed.nbytes, base, wide)], JOB)
     library().unpack(pointer(job))
     return chunk
 
 
 def _bf16(values):
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _fp32(rng):
+    return rng.normal(0, 0.02, VALUES // 2).astype(np.float32)
 
 
 def _noise(rng):
@@ -121,7 +135,9 @@ CHUNKS = {
     "infinities_and_nans": _with_exponents(248, 256),
     "burst_of_escapes": _burst,
     "sparse": lambda rng: _weights(rng) * (rng.random(VALUES) < 0.5),
-    "fp32": lambda rng: rng.normal(0, 0.02, VALUES // 2).astype(np.float32).view(np.uint16),
+    "fp32": lambda rng: _fp32(rng).view(np.uint16),
+    "fp32_squares": lambda rng: (_fp32(rng) ** 2).view(np.uint16),
+    "fp32_from_bf16": lambda rng: (_fp32(rng).view(np.uint32) & 0xFFFF0000).view(np.uint16),
     "fp16": lambda rng: rng.normal(0, 0.02, VALUES).astype(np.float16).view(np.uint16),
 }
 

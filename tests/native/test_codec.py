@@ -29,17 +29,18 @@ def pack_by_the_book(chunk, base):
 def test_a_surveyed_chunk_round_trips(kind, seed):
     chunk, key = chunk_of(kind, seed), reference.make_key(seed)
     entry = reference.survey(key, chunk)
-    assert entry["escapes"] == reference.escapes_of(chunk, entry["base"])
+    assert entry["escapes"] == reference.escapes_of(chunk, entry["base"], entry["wide"])
     assert entry["nonzero"] == chunk.any()
     assert int(entry["hash"][1]) << 64 | int(entry["hash"][0]) == reference.hash_of(key, chunk)
-    packed = reference.pack(chunk, entry["base"])
-    assert np.array_equal(reference.unpack(packed, entry["base"]), chunk)
+    packed = reference.pack(chunk, entry["base"], entry["wide"])
+    assert np.array_equal(reference.unpack(packed, entry["base"], entry["wide"]), chunk)
 
 
+@pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("base", [0, 1, 120, 248, 249])
-def test_every_bit_pattern_round_trips_from_any_base(base):
+def test_every_bit_pattern_round_trips_from_any_base(base, wide):
     chunk = chunk_of("every_pattern", base)
-    assert np.array_equal(reference.unpack(reference.pack(chunk, base), base), chunk)
+    assert np.array_equal(reference.unpack(reference.pack(chunk, base, wide), base, wide), chunk)
 
 
 @pytest.mark.parametrize("kind", ["weights", "noise", "burst_of_escapes", "subnormals"])
@@ -52,19 +53,36 @@ def test_the_layout_is_the_one_that_the_format_describes(kind):
 @pytest.mark.parametrize("seed", range(10))
 def test_normal_weights_of_any_scale_shrink_to_about_seven_tenths(seed):
     entry = reference.survey(reference.make_key(0), chunk_of("weights", seed))
-    assert 0.68 < reference.packed_bytes(entry["escapes"]) / CHUNK_BYTES < 0.72
+    assert 0.68 < reference.packed_bytes(entry["escapes"], entry["wide"]) / CHUNK_BYTES < 0.72
+
+
+def test_the_wide_layout_is_the_one_that_the_format_describes():
+    chunk = chunk_of("fp32", 0)
+    base = int(reference.survey(reference.make_key(0), chunk)["base"])
+    halves = chunk.reshape(-1, 2, COLUMNS, 4, 2).transpose(4, 0, 2, 1, 3).reshape(2, -1)
+    expected = np.concatenate([halves[0].view(np.uint8), pack_by_the_book(halves[1], base)])
+    assert np.array_equal(reference.pack(chunk, base, wide=True), expected)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 3e-5, 0.02, 700])
+def test_normal_fp32_of_any_scale_takes_the_wide_form_and_shrinks(scale):
+    values = np.random.default_rng(0).normal(0, scale, VALUES // 2).astype(np.float32)
+    entry = reference.survey(reference.make_key(0), values)
+    assert entry["wide"]
+    assert 0.84 < reference.packed_bytes(entry["escapes"], wide=True) / CHUNK_BYTES < 0.86
 
 
 def test_the_survey_shows_that_noise_would_grow():
     entry = reference.survey(reference.make_key(0), chunk_of("noise", 0))
-    assert reference.packed_bytes(entry["escapes"]) > CHUNK_BYTES
+    assert reference.packed_bytes(entry["escapes"], entry["wide"]) > CHUNK_BYTES
 
 
-def test_a_job_stays_inside_its_size_when_the_data_has_more_escapes_than_surveyed():
-    size = reference.packed_bytes(100)
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_job_stays_inside_its_size_when_the_data_has_more_escapes_than_surveyed(wide):
+    size = reference.packed_bytes(100, wide)
     room = np.full(size + VALUES, 0xEE, np.uint8)
-    reference.pack_into(room[:size], chunk_of("noise", 0), 120)
+    reference.pack_into(room[:size], chunk_of("noise", 0), 120, wide)
     assert (room[size:] == 0xEE).all()
-    first = reference.unpack(room[:size], 120)
+    first = reference.unpack(room[:size], 120, wide)
     room[size:] = 0x11
-    assert np.array_equal(reference.unpack(room[:size], 120), first)
+    assert np.array_equal(reference.unpack(room[:size], 120, wide), first)

@@ -61,7 +61,7 @@ def test_survey_agrees_with_the_reference(kernels, key, chunks, where):
     kernels.launch("tmsi_survey", len(chunks), np.array([table.data_ptr()], np.uint64))
     for got, chunk in zip(table.cpu().numpy().view(SURVEY), chunks, strict=True):
         expected = reference.survey(key, chunk)
-        for field in ("hash", "base", "escapes", "nonzero"):
+        for field in ("hash", "base", "escapes", "nonzero", "wide"):
             assert np.array_equal(got[field], expected[field]), field
 
 
@@ -69,18 +69,20 @@ def test_survey_agrees_with_the_reference(kernels, key, chunks, where):
 @pytest.mark.parametrize("where", ["device", "pinned"])
 @pytest.mark.parametrize("room", ["enough", "too little"])
 def test_pack_and_unpack_agree_with_the_reference(kernels, key, chunks, where, room):
-    bases = [int(reference.survey(key, chunk)["base"]) for chunk in chunks]
+    forms = [reference.survey(key, chunk)[["base", "wide"]].item() for chunk in chunks]
     expected = [
-        reference.pack(chunk, base)
+        reference.pack(chunk, *form)
         if room == "enough"
-        else reference.pack_into(np.empty(reference.packed_bytes(1), np.uint8), chunk, base)
-        for chunk, base in zip(chunks, bases, strict=True)
+        else reference.pack_into(
+            np.empty(reference.packed_bytes(1, form[1]), np.uint8), chunk, *form
+        )
+        for chunk, form in zip(chunks, forms, strict=True)
     ]
     packed = [placed(np.full(len(data) + GUARD, 0xEE, np.uint8), where) for data in expected]
 
     def run(kernel, plain):
-        rows = zip(plain, packed, bases, strict=True)
-        jobs = [(a.data_ptr(), b.data_ptr(), len(b) - GUARD, base) for a, b, base in rows]
+        rows = zip(plain, packed, forms, strict=True)
+        jobs = [(a.data_ptr(), b.data_ptr(), len(b) - GUARD, *form) for a, b, form in rows]
         kernels.launch(kernel, len(jobs), batch(jobs))
         return plain
 
@@ -91,7 +93,7 @@ def test_pack_and_unpack_agree_with_the_reference(kernels, key, chunks, where, r
         assert np.array_equal(got[:-GUARD], data), f"packed bytes of chunk {index}"
         assert (got[-GUARD:] == 0xEE).all(), f"wrote past chunk {index}"
         values = unpacked[index].cpu().numpy().view(np.uint16)
-        assert np.array_equal(values, reference.unpack(data, bases[index])), f"chunk {index}"
+        assert np.array_equal(values, reference.unpack(data, *forms[index])), f"chunk {index}"
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ class Options(ctypes.Structure):
     _fields_ = (
         ("folder", c_char_p),
         ("host_limit", c_uint64),
-        *_fields(c_int32, "skip_unchanged pack pin retain poison"),
+        *_fields(c_int32, "skip_unchanged pack pin retain poison background"),
     )
 
 

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     pin: bool
     retain: bool
     poison: bool
+    background: bool = False  # has no variable: whether to leave the GPU's cores to other work
 
     @classmethod
     def from_settings(cls) -> "Options":

@@ -168,7 +168,7 @@ class TrainerState:
             plan = {part.tag: settings.BACKUP.get() for part in parts}
             pause = functools.partial(_memory.pause, plan)
             if background and parts[0].is_fully_guarded() and not any(homeless.values()):
-                start = functools.partial(_memory.pause_async, plan)
+                start = functools.partial(_memory.pause_async, plan, options=_in_background())
                 parts[0].start(start, pause, leaving=True)
                 return
         try:
@@ -188,7 +188,9 @@ class TrainerState:
             left = max(0.0, deadline - time.monotonic())
             resume = functools.partial(_memory.resume, [part.tag], timeout=left)
             if part is self._optimizer and self._optimizer_can_arrive_late():
-                start = functools.partial(_memory.resume_async, [part.tag])
+                start = functools.partial(
+                    _memory.resume_async, [part.tag], options=_in_background()
+                )
                 part.start(start, resume, leaving=False)
             else:
                 resume()
@@ -218,3 +220,7 @@ class TrainerState:
         optimizer.register_step_post_hook(training.never_compiled(after_step))
         optimizer.register_state_dict_pre_hook(before_state_dict, prepend=True)
         optimizer.register_load_state_dict_pre_hook(before_state_dict, prepend=True)
+
+
+def _in_background() -> _memory.Options:
+    return _memory.Options.from_settings()._replace(background=True)
