@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers
 
-from tms_integrations import torch_memory_saver as saver
+from tms_integrations import offload
 from tms_integrations.rlhf import Completion, Rollout
 
 PROMPTS = ["In the year", "The recipe needs", "The score was", "She lives at"]
@@ -32,11 +32,10 @@ RANDOM_SHAPE: dict[str, Any] = {
 
 
 def train(
-    engine: Any, model: Any, tokenizer: Any, steps: int, lr: float
+    engine: Any, model: Any, optimizer: Any, trainer: Any, tokenizer: Any, steps: int
 ) -> Iterator[tuple[float, float]]:
     """Yields each step's mean reward, and how far the engine's log-probabilities were from ours."""
     rollout = Rollout(engine, dtype=torch.bfloat16)
-    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
     prompts = [tokenizer.encode(text) for text in PROMPTS]
 
     for _ in range(steps):
@@ -44,19 +43,17 @@ def train(
             prompts, max_new_tokens=NEW_TOKENS, n=SAMPLES, temperature=1, ignore_eos=True
         )
 
-        with rollout.step(model):
-            saver.resume("trainer")
+        with rollout.step(model, trainer=trainer):
             results = [
                 backward(model, tokenizer, prompt, samples[i * SAMPLES : (i + 1) * SAMPLES])
                 for i, prompt in enumerate(prompts)
             ]
-            with saver.region("trainer", enable_cpu_backup=True):  # Adam's state is made here
-                optimizer.step()
+            optimizer.step()
             optimizer.zero_grad()
-            saver.pause("trainer")  # the push reads the weights from their backup
 
         reward, gap = torch.tensor(results).mean(0).tolist()
         yield reward, gap
+    print(rollout.last_step)
 
 
 def backward(
@@ -77,13 +74,14 @@ def backward(
     return rewards.mean().item(), gap.abs().mean().item()
 
 
-def load_trainer(path: str, device: str) -> Any:
-    """The model in float32, paused."""
+def load_trainer(path: str, device: str, lr: float) -> tuple[Any, Any, Any]:
+    """The model in float32, its optimizer, and their handle. They are paused."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
-    with saver.region("trainer", enable_cpu_backup=True):
-        model.to(device, torch.float32)
-    saver.pause("trainer")
-    return model
+    model.to(device, torch.float32)
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    trainer = offload(model, optimizer)
+    trainer.pause()  # so that the engine finds the GPU empty
+    return model, optimizer, trainer
 
 
 def start_engine(name: str, path: str, overrides: dict[str, Any]) -> Any:
@@ -142,10 +140,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder) if args.model == "random" else args.model
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-        model = load_trainer(path, "cuda")
+        model, optimizer, trainer = load_trainer(path, "cuda", args.lr)
         engine = start_engine(args.engine, path, args.engine_args)
         try:
-            steps = train(engine, model, tokenizer, args.steps, args.lr)
+            steps = train(engine, model, optimizer, trainer, tokenizer, args.steps)
             for step, (reward, gap) in enumerate(steps, 1):
                 figures = f"reward {reward:.3f}  logprob gap {gap:.4f}  GPU {gpu_mib()} MiB"
                 print(f"step {step:2}  {figures}", flush=True)

@@ -129,10 +129,9 @@ def fake():
 @pytest.fixture
 def neighbour():
     """Another process that takes GPU memory on request. Mark the test `cuda` and `exclusive`."""
-    from tests.support import settle
-    from tms_integrations import _memory
+    from tests.support import free_bytes_after_reclaiming
 
-    settle(), _memory.trim(thorough=True)  # or a full GPU would find room in earlier tests' remains
+    free_bytes_after_reclaiming()
     started = neighbour_module.start()
     yield started
     started.leave()

@@ -131,3 +131,12 @@ def settle():
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def free_bytes_after_reclaiming():
+    """Free GPU memory, once nothing is left that an allocation which fails could take back."""
+    from tms_integrations import _memory
+
+    settle()
+    _memory.trim(thorough=True)
+    return torch.cuda.mem_get_info()[0]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import free_bytes_after_reclaiming
 from tms_integrations import (
     BackupError,
     MemorySaverError,
@@ -272,8 +273,7 @@ def test_full_gpu_raises_and_a_retry_works(saver, tag, fake):
     values = [noise(24 * MIB) for _ in range(8)]
     held, *tensors = hold(*values)
     held.pack()
-    torch.cuda.empty_cache()
-    fake.set_neighbour(torch.cuda.mem_get_info()[0] - 150 * MIB)
+    fake.set_neighbour(free_bytes_after_reclaiming() - 150 * MIB)
     try:
         with pytest.raises(OutOfMemoryError, match=f"{192 * MIB} bytes into tag '{tag}'"):
             held.move(tag=tag)

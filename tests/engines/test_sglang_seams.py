@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.engines.contents import MIB, Model
+from tests.support import free_bytes_after_reclaiming
 from tms_integrations import errors
 from tms_integrations import sglang as plugin
 
@@ -105,7 +106,7 @@ def paused(saver):
 
 
 def leave_free(fake, nbytes):
-    fake.set_neighbour(torch.cuda.mem_get_info()[0] - nbytes)
+    fake.set_neighbour(free_bytes_after_reclaiming() - nbytes)
 
 
 @pytest.fixture

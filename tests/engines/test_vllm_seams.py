@@ -11,6 +11,7 @@ import torch
 
 from tests.engines import launch
 from tests.engines.contents import MIB, Model, noise
+from tests.support import free_bytes_after_reclaiming
 from tms_integrations import errors
 from tms_integrations import vllm as plugin
 
@@ -107,7 +108,7 @@ def paused(saver):
 
 
 def leave_free(fake, nbytes):
-    fake.set_neighbour(torch.cuda.mem_get_info()[0] - nbytes)
+    fake.set_neighbour(free_bytes_after_reclaiming() - nbytes)
 
 
 def break_backups(monkeypatch, tmp_path):

@@ -3,6 +3,7 @@
 The verb must raise and change nothing, or find another way and do its whole job.
 """
 
+import contextlib
 import functools
 import itertools
 
@@ -13,6 +14,7 @@ from tests import fake_cuda
 from tests.faults import injectors
 from tests.support import CHUNK, holds, is_mapped, noise, open_files, place, settle, weights, zeros
 from tms_integrations import MemorySaverError
+from tms_integrations._native import registry
 
 # These surround every other call. The C++ tests fail each of them; here a sample is enough.
 CONTEXT_CALLS = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"}
@@ -162,3 +164,28 @@ def test_each_system_call(scene, verb):
 def test_each_heap_allocation(scene, verb):
     failed, _ = scene.sweep(verb, injectors.heap_allocation)
     assert failed > 0
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("full", [False, True], ids=["with room", "by way of the host"])
+@pytest.mark.parametrize(
+    "function", ["cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuLaunchKernel"]
+)
+def test_each_driver_call_of_a_compaction(saver, tag, neighbour, function, full):
+    data = noise(3 * CHUNK)
+    with saver.region(tag):
+        torch.empty(40 * CHUNK, dtype=torch.uint8, device="cuda")
+        tensors = [data.cuda() for _ in range(3)][::2]
+    torch.cuda.empty_cache()
+    if full:
+        neighbour.fill()
+    for nth in itertools.count(1):
+        with (
+            injectors.driver_call(function, fake_cuda.UNKNOWN_ERROR, nth) as fired,
+            contextlib.suppress(MemorySaverError),
+        ):
+            registry.compact(0, 2**63)
+        assert all(holds(tensor, data) for tensor in tensors)
+        if not fired():
+            break
+    assert nth > 1 and saver.stats()[tag].device_bytes == 6 * CHUNK

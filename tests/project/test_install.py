@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests import fake_cuda
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -33,6 +34,17 @@ try:
     saver.pause("a")
 except BackupError:
     print("core")
+"""
+
+# The wheel's shim has no C++ runtime, and has to catch torch's exception with torch's own.
+RECLAIMS = """
+import torch
+from tms_integrations import torch_memory_saver as saver
+
+with saver.region("a"):
+    for share in 0.6, 0.7:
+        size = int(torch.cuda.mem_get_info()[1] * share)
+        print(torch.empty(size, dtype=torch.uint8, device="cuda").is_cuda)
 """
 
 
@@ -101,3 +113,5 @@ def test_a_fresh_environment_runs_the_demo(built, kind, tmp_path):
     code = "import tms_integrations; print(tms_integrations.__file__)"
     assert run(python, "-c", code, cwd=tmp_path).startswith(str(tmp_path))
     assert run(python, "-c", BOTH_THROW, cwd=tmp_path).split() == ["torch", "core"]
+    fake = (f"{name}={value}" for name, value in fake_cuda.environment().items())
+    assert run("env", *fake, python, "-c", RECLAIMS, cwd=tmp_path).split() == ["True", "True"]

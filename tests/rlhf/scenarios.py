@@ -228,7 +228,7 @@ class Scenarios:
         pushes = [
             (dict(list(whole.items())[:3]), r"leaves 2\d parameters undefined"),
             ({k: whole[k] for k in whole if k != PART}, r"leaves 1 parameters .*3\.self_attn\.qkv"),
-            (adapted, r"none of the \d+ pushed tensors was loaded"),
+            (adapted.state_dict(), r"none of the \d+ pushed tensors was loaded"),
             (wrapped, "36 pushed tensors were not loaded.*leaves 24 parameters undefined"),
         ]
         for index, (weights, message) in enumerate(pushes):

@@ -36,6 +36,7 @@ def test_the_reward_rises_and_the_engine_follows(run_python, tmp_path):
         import pytest, torch, transformers
         from examples import colocated_rl as example
         from tests.rlhf import conftest, doubles, test_example
+        from tms_integrations import torch_memory_saver as saver
 
         conftest.keep_buckets_on_the_cpu(pytest.MonkeyPatch())
         example.SAMPLES, example.NEW_TOKENS = 16, 4
@@ -44,12 +45,12 @@ def test_the_reward_rises_and_the_engine_follows(run_python, tmp_path):
         path = example.write_random_model({str(tmp_path)!r})
         engine = test_example.SamplingEngine(path)
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-        model = example.load_trainer(path, "cpu")
-        steps = list(example.train(doubles.Server(engine).url, model, tokenizer, 10, 1e-3))
+        trainer = example.load_trainer(path, "cpu", 1e-3)
+        steps = list(example.train(doubles.Server(engine).url, *trainer, tokenizer, 10))
         rewards, gaps = zip(*steps)
         assert rewards[-1] > 2 * rewards[0], rewards
         assert max(gaps) < 0.03, gaps
-        assert example.saver.stats()["trainer"].state == "paused" and not engine.broken
+        assert saver.stats()["trainer"].state == "paused" and not engine.broken
         """,
         env={"CUDA_VISIBLE_DEVICES": ""},
     )

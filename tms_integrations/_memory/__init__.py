@@ -19,6 +19,7 @@ from tms_integrations._memory.tags import (
     pause_site,
     require_active,
     select,
+    size_bytes,
 )
 from tms_integrations._memory.transfers import (
     pause,

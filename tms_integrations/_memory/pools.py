@@ -35,6 +35,7 @@ class Pool:
         self.source = source
         # Graphs that were being captured when the pool was entered. They use its freed blocks.
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.shrunk_to: dict[int, int] = {}  # each segment's live bytes, when it was last shrunk
 
     def in_use(self) -> bool:
         return bool(self.graphs or self._pool.use_count() > 1)
@@ -120,9 +121,12 @@ def _shrink(pool: Pool) -> bool:
     """Give the core the room in a retired pool. Returns whether more may come free later."""
     live = 0
     for segment in allocator.segments(pool.id):
-        if registry.owns(segment["address"]):
-            live += segment["active_size"]
-            free = [block for block in segment["blocks"] if block["state"] == "inactive"]
-            if free:
-                registry.shrink(segment["address"], [(one["address"], one["size"]) for one in free])
+        address, active = segment["address"], segment["active_size"]
+        if registry.owns(address):
+            live += active
+            # Only what has changed, because the core would first wait for a transfer of the tag.
+            if active < pool.shrunk_to.get(address, segment["total_size"]):
+                free = [block for block in segment["blocks"] if block["state"] == "inactive"]
+                registry.shrink(address, [(one["address"], one["size"]) for one in free])
+                pool.shrunk_to[address] = active
     return live >= _WORTH_WATCHING

@@ -51,6 +51,11 @@ def any_paused() -> bool:
     return b"\1" in registry.paused_flags().raw
 
 
+def size_bytes(tag: str) -> int:
+    """What is allocated under a tag, paused or not. Never waits for a transfer."""
+    return int(registry.tag_bytes(tag).size_bytes)
+
+
 def record_pause_site(tags: Iterable[str]) -> None:
     _pause_sites.update(dict.fromkeys(tags, sites.caller()))
 
@@ -63,7 +68,7 @@ def pause_site(tag: str) -> str:
 def require_active(tag: str, action: str) -> None:
     """Raise PausedMemoryError, saying "cannot <action>", if the tag is paused."""
     if registry.paused_flag(tag):
-        size = format_bytes(registry.tag_bytes(tag).size_bytes)
+        size = format_bytes(size_bytes(tag))
         raise PausedMemoryError(
             f"cannot {action}: tag {tag!r} ({size}) was paused at {pause_site(tag)}. "
             f"Call resume({tag!r}) first"

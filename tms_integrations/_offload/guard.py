@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from tms_integrations._torch import holders, modes, training
+from tms_integrations._torch import holders, modes
+from tms_integrations._torch.compiler import never_compiled
 from tms_integrations._torch.tensors import own_storage, tensors_in
 
 # Attributes and methods that neither read a tensor's contents nor give a way to them.
@@ -46,7 +47,7 @@ class Guard:
                     self._tensors.append(weakref.ref(tensor))
                     tensor.__class__ = self._subclass(type(tensor))
         # FSDP2 and compiled code must be stopped before they start, or they are left half way.
-        hook = training.never_compiled(lambda *_: self._require("run the model"))
+        hook = never_compiled(lambda *_: self._require("run the model"))
         self._hooks += [one.register_forward_pre_hook(hook, prepend=True) for one in modules]
 
     def take_down(self) -> None:
@@ -69,7 +70,7 @@ class Guard:
 
     def _subclass(self, base: type) -> Any:
         if base not in self._subclasses:
-            ask = training.never_compiled(self._ask)
+            ask = self._ask
             body = {
                 "__slots__": (),
                 "__torch_function__": classmethod(lambda _, *args, **named: ask(*args, **named)),
@@ -78,6 +79,7 @@ class Guard:
             self._subclasses[base] = type(base)(f"Offloaded{base.__name__}", (base,), body)
         return self._subclasses[base]
 
+    @never_compiled
     def _ask(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", str(func))
         if name in ("__get__", "__set__", "__delete__"):

@@ -16,7 +16,8 @@ from tms_integrations._offload import adoption, gradients
 from tms_integrations._offload.inventory import Entry, Inventory, Thing
 from tms_integrations._offload.leftovers import Leftovers
 from tms_integrations._offload.part import Part
-from tms_integrations._torch import modes, training, workspaces
+from tms_integrations._torch import modes, workspaces
+from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
 
@@ -53,6 +54,10 @@ class TrainerState:
     def optimizer_paused(self) -> bool:
         """True also while it is leaving or arriving. Call `wait()` first to rule that out."""
         return self._optimizer.leaving or self._optimizer.paused
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(_memory.size_bytes, self.tags))
 
     def has(self, thing: object) -> bool:
         """Whether this module, optimizer or tensor was given to `offload()` under this tag."""
@@ -216,8 +221,8 @@ class TrainerState:
         def before_state_dict(*_: object) -> None:
             self._optimizer.require("save or load the optimizer's state")
 
-        optimizer.register_step_pre_hook(training.never_compiled(before_step))
-        optimizer.register_step_post_hook(training.never_compiled(after_step))
+        optimizer.register_step_pre_hook(never_compiled(before_step))
+        optimizer.register_step_post_hook(never_compiled(after_step))
         optimizer.register_state_dict_pre_hook(before_state_dict, prepend=True)
         optimizer.register_load_state_dict_pre_hook(before_state_dict, prepend=True)
 

@@ -1,7 +1,7 @@
-"""What DDP, FSDP2 and torch.compile hide inside a model. Checked on torch 2.11 and 2.14."""
+"""What DDP and FSDP2 hide inside a model. Checked on torch 2.11 and 2.14."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,8 +51,3 @@ def ddp_buckets(module: torch.nn.Module) -> list[torch.Tensor]:
     with _FirstArguments() as mode:
         module.reducer._get_zeros_like_grad_buckets()
     return list(mode.seen)
-
-
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile out of a hook, without importing the compiler where nothing uses it."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function

@@ -22,6 +22,7 @@ class Pusher:
         used = {replica.transport for replica in replicas}
         self._transports = {name: TRANSPORTS[name](options) for name in TRANSPORTS if name in used}
         self._shapes: dict[str, torch.Size] = {}
+        self.last_bytes = 0
         self._warned_of: set[frozenset[str]] = set()
 
     def check_can_push(self, replica: Replica) -> None:
@@ -36,6 +37,7 @@ class Pusher:
         An error of the source or of this process is raised.
         """
         start = time.perf_counter()
+        self.last_bytes = 0
         opened: list[Transport] = []
         succeeded = False
         try:
@@ -46,6 +48,7 @@ class Pusher:
                 replicas = [replica for replica in self._replicas if replica.transport == name]
                 transport.open(Recipients(replicas, failures), sizes)
             shapes, nbytes = self._stream(_sources.readable(pairs, self._shapes))
+            self.last_bytes = nbytes
             version = 1 + max((replica.weights_version for replica in self._replicas), default=0)
             for transport in opened:
                 transport.finish(frozenset(shapes), version)

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import torch
 
+from tms_integrations import settings
 from tms_integrations._engines.client.protocol import TAGS, Completion, EngineError, Tag
+from tms_integrations._offload import Offloaded, TrainerState, state_of
 from tms_integrations.rlhf import _requests, _sources
 from tms_integrations.rlhf._options import Options, parse_tags
 from tms_integrations.rlhf._push import Pusher
@@ -17,6 +19,7 @@ from tms_integrations.rlhf._replica import Replica, on_each
 from tms_integrations.rlhf._roster import connect_all
 from tms_integrations.rlhf._sources import Weights
 from tms_integrations.rlhf._state import ReplicaState, RolloutError, note_states, report
+from tms_integrations.rlhf._timing import StepTimes
 
 
 class Rollout:
@@ -62,42 +65,89 @@ class Rollout:
         self._replicas = connect_all(engines, options, api_key, admin_api_key)
         self._pusher = Pusher(self._replicas, options)
         self._lock = threading.RLock()
+        self._last_step: StepTimes | None = None
 
     @property
     def states(self) -> tuple[ReplicaState, ...]:
         """Each replica's state, in the order of `engines`."""
         return tuple(replica.state for replica in self._replicas)
 
+    @property
+    def last_step(self) -> StepTimes | None:
+        """The `seconds` and `bytes` of each phase of the latest step. It prints as a table.
+
+        It is None before the first step. After a failure it holds the phases that were begun.
+        """
+        return self._last_step
+
     @contextlib.contextmanager
-    def step(self, weights: Weights | None = None, *, keep_weights: bool = False) -> Iterator[None]:
+    def step(
+        self,
+        weights: Weights | None = None,
+        *,
+        keep_weights: bool = False,
+        trainer: Offloaded | None = None,
+    ) -> Iterator[None]:
         """Give the GPU to the trainer for the block; then push `weights` and serve again.
 
-        If the block raises, the engines stay released, and a later step continues from there.
+        If the block raises, the engines stay released and the trainer active, and a later step
+        continues from there.
 
         Args:
             weights: A source as for `update_weights`, which is read when the block ends. Without
                 it, call `update_weights` in the block.
             keep_weights: Back the engines' old weights up. Otherwise they are dropped.
+            trainer: What `offload()` returned. It is resumed for the block, and paused before the
+                engines get back more than their weights.
 
         Returns:
             A context manager.
 
         Raises:
             RolloutError: A replica could not be released, updated or resumed.
+            OutOfMemoryError, BackupError: The trainer could not be resumed, or paused.
         """
         if weights is not None:
             _sources.check_source(weights)
+        state = None if trainer is None else state_of(trainer)
         self._check("step", self._pusher.check_can_push)
-        self.release_memory_occupation(keep_weights=keep_weights)
+        times = self._last_step = StepTimes()
+        with times._timing("release engines"):
+            self.release_memory_occupation(keep_weights=keep_weights)
         with self._noting_states():
-            yield
+            if state is not None:
+                with times._timing("resume trainer") as phase:
+                    # Another rank's engine may still be releasing the same GPU.
+                    state.resume(timeout=settings.RESUME_TIMEOUT.get())
+                    phase.bytes = state.size_bytes
+            with times._timing("train"):
+                yield
         with self._lock:
-            failures = on_each(self._replicas, Replica.refresh)
-            if weights is not None:
-                failures = self._push(weights, failures)
-            ready = [replica for replica in self._replicas if replica.index not in failures]
-            failures |= on_each(ready, lambda replica: replica.resume(TAGS))
+            with self._pausing(state, times), times._timing("push") as phase:
+                failures = on_each(self._replicas, Replica.refresh)
+                if weights is not None:
+                    failures = self._push(weights, failures)
+                    phase.bytes = self._pusher.last_bytes
+            with times._timing("resume engines"):
+                ready = [replica for replica in self._replicas if replica.index not in failures]
+                failures |= on_each(ready, lambda replica: replica.resume(TAGS))
             self._report("step", failures)
+
+    @contextlib.contextmanager
+    def _pausing(self, trainer: TrainerState | None, times: StepTimes) -> Iterator[None]:
+        """The optimizer's state leaves during the block, and the model after it, come what may."""
+        if trainer is None:
+            yield
+            return
+        with self._noting_states():
+            with times._timing("pause optimizer"):
+                trainer.start_optimizer_pause()
+            try:
+                yield
+            finally:
+                with times._timing("pause trainer") as phase:
+                    trainer.pause()
+                    phase.bytes = trainer.size_bytes
 
     def release_memory_occupation(
         self, tags: Tag | Iterable[Tag] | None = None, *, keep_weights: bool | None = None
@@ -149,7 +199,8 @@ class Rollout:
 
         Args:
             named_tensors: A module, a state dict, (name, tensor) pairs or a function that returns
-                one of these. The names are those of the model's checkpoint.
+                one of these. The names are those of the model's checkpoint. A module may be
+                wrapped, and its peft adapters are merged on the way.
 
         Raises:
             TypeError, ValueError: The source is empty, or holds something that cannot be pushed.

@@ -8,6 +8,7 @@ import torch
 from tms_integrations import _memory, torch_memory_saver
 from tms_integrations._torch import distributed
 from tms_integrations.errors import PausedMemoryError
+from tms_integrations.rlhf import _adapters
 
 _Tensors: TypeAlias = (
     torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -31,7 +32,7 @@ def pairs_of(weights: Weights) -> Iterable[Any]:
         source = source()
     check_source(source)
     if isinstance(source, torch.nn.Module):
-        return distributed.checkpoint_tensors(source)
+        return _adapters.merged(source, distributed.checkpoint_tensors(source), _whole)
     return list(source.items()) if isinstance(source, Mapping) else source
 
 
@@ -56,8 +57,7 @@ def readable(
                 f"{name!r} has the shape {tuple(tensor.shape)}, "
                 f"but the engine was given {tuple(shapes[name])} before"
             )
-        shard = distributed.local_shard(tensor)
-        yield name, _values(name, tensor) if shard is None else _gathered(name, tensor, shard)
+        yield name, _whole(name, tensor)
     if not seen:
         raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
 
@@ -76,6 +76,11 @@ def _checked(pair: Any) -> tuple[str, torch.Tensor]:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError(f"{name!r} is sparse, nested or of a quantized dtype: make it dense")
     return name, tensor
+
+
+def _whole(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    shard = distributed.local_shard(tensor)
+    return _values(name, tensor) if shard is None else _gathered(name, tensor, shard)
 
 
 def _gathered(name: str, tensor: Any, shard: torch.Tensor) -> torch.Tensor:
