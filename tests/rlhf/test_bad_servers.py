@@ -82,7 +82,9 @@ def test_a_reply_that_never_ends_does_not_outlast_the_timeout(start):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("call", ["connect", "generate", "push"])
-def test_ctrl_c_waits_for_no_stalled_replica(serve, cpu_ipc, call):
+def test_ctrl_c_waits_for_no_stalled_replica(serve, cpu_ipc, call, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     engines = [serve(SGLang(make_weights(0))) for _ in range(2)]
     urls, release = [engine.url for engine in engines], threading.Event()
     main = threading.main_thread().ident

@@ -41,15 +41,16 @@ def own() -> list[Claim]:
 
 
 def _queue(claim: Claim) -> None:
-    with _lock:
-        claim.outer = outer = own()
-        live = [*filter(lambda other: other.tags, _claims)]
-        # A handler's call goes before the call that it interrupted, which cannot end before it.
-        live.insert(live.index(outer[0]) if outer and outer[0] in live else len(live), claim)
-        _claims[:] = live
+    claim.outer = outer = own()
     for other in outer:
         if other.tags & claim.tags:
             _take_over(other)
+    with _lock:
+        live = [*filter(lambda other: other.tags, _claims)]
+        # A handler's call goes before the call that it interrupted, which cannot end before it.
+        place = next((index for index, other in enumerate(live) if other in outer), len(live))
+        live.insert(place, claim)
+        _claims[:] = live
 
 
 def _take_over(outer: Claim) -> None:

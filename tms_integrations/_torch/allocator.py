@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tms_integrations._torch.lifetime import immortalize
 from tms_integrations._torch.patches import unpatched
 
 PoolId = tuple[int, int]
@@ -21,15 +22,10 @@ class Counters(NamedTuple):
     changes: int  # allocations and frees so far
 
 
-def _immortalize(thing: object) -> None:
-    """Keep an object from ever being destroyed, even when the interpreter shuts down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
 @functools.cache
 def _custom_allocator(callbacks: tuple[int, int]) -> Any:
     allocator = torch._C._cuda_customAllocator(*callbacks)  # type: ignore[attr-defined]
-    _immortalize(allocator)
+    immortalize(allocator)
     return allocator
 
 
@@ -41,7 +37,7 @@ def new_pool(callbacks: tuple[int, int] | None, device: int) -> torch.cuda.MemPo
     """
     with torch.cuda.device(device):
         pool = torch.cuda.MemPool(callbacks and _custom_allocator(callbacks))
-    _immortalize(pool)
+    immortalize(pool)
     return pool
 
 
@@ -87,7 +83,7 @@ def _snapshot(pool: PoolId) -> dict[str, Any]:
     """Without the recorded history, which can take seconds to read."""
     # torch 2.11 drops a reference to each of these arguments that it never took.
     for argument in (*pool, False):
-        _immortalize(argument)
+        immortalize(argument)
     return torch._C._cuda_memorySnapshot((*pool, False))
 
 

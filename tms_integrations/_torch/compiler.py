@@ -1,11 +1,15 @@
 """Keeps torch.compile out of our functions. Checked on torch 2.11 and 2.14."""
 
+import atexit
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+
+from tms_integrations._torch.lifetime import immortalize
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -31,11 +35,17 @@ class _Block(contextlib.ContextDecorator):
     @never_compiled
     def __enter__(self) -> None:
         self._inner = self._make()
+        _entered.add(self)
         self._inner.__enter__()
 
     @never_compiled
     def __exit__(self, *failure: Any) -> bool | None:
         return self._inner.__exit__(*failure)
+
+
+# A block that is still open at exit is never ended, because the modules that it needs may be gone.
+_entered: weakref.WeakSet[_Block] = weakref.WeakSet()
+atexit.register(lambda: immortalize([*_entered]))
 
 
 def never_compiled_block(generator: Callable[P, Iterator[None]]) -> Callable[P, _Block]:
