@@ -1,1 +1,1 @@
-"""Helpers that need no torch: units, arguments, logging, call sites and set-up rules."""
+"""Helpers that need no torch, such as units, arguments, logging and the set-up rules."""

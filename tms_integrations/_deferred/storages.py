@@ -8,7 +8,8 @@ import torch
 from tms_integrations._deferred.places import Group, Place, places
 from tms_integrations._deferred.tensors import gather, set_deferred_class
 from tms_integrations._torch import modes
-from tms_integrations._torch.tensors import forbid_access, negated_view
+from tms_integrations._torch.holders import point_at
+from tms_integrations._torch.tensors import forbid_access
 
 _PACKED = (
     "cannot use a packed tensor: its contents are on disk. Call move() on the object that "
@@ -31,11 +32,7 @@ class Shared:
         """
         with modes.no_torch_function():
             for tensor in self.tensors:
-                with torch.inference_mode(tensor.is_inference()):
-                    twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
-                    twin.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-                    twin = twin.conj() if tensor.is_conj() else twin
-                    tensor.data = negated_view(twin) if tensor.is_neg() else twin
+                point_at(tensor, storage)
                 set_deferred_class(tensor)
             # A view's grad_fn remembers the device. Raising the version makes torch rebuild it.
             torch.autograd.graph.increment_version(self.tensors)

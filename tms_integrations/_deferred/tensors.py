@@ -5,11 +5,11 @@ a subclass of `nn.Parameter` can only be made from a plain tensor.
 """
 
 import functools
-import gc
 from typing import Any
 
 import torch
 
+from tms_integrations._base.objects import instances_of
 from tms_integrations._deferred.emulation import emulate
 from tms_integrations._deferred.places import Group, place_of
 from tms_integrations._deferred.rules import name_of, tensor_arguments
@@ -78,7 +78,7 @@ def gather(group: Group) -> list[torch.Tensor]:
     Some tensors come about without a call that a mode can see (`nn.Parameter` makes one), so this
     asks the garbage collector. `group.tensors` remembers those that `gc.freeze()` hides later.
     """
-    candidates = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    candidates = instances_of(torch.Tensor)
     candidates += group.tensors.values()
     found: dict[int, torch.Tensor] = {}
     while candidates:

@@ -8,7 +8,7 @@ import torch
 
 from tms_integrations import settings
 from tms_integrations._base.log import warn_once
-from tms_integrations._memory import checks, claims, cpu, pools, reclaim, routes, watch
+from tms_integrations._memory import checks, claims, cpu, pools, reclaim, routes, tags, watch
 from tms_integrations._memory.pools import Source
 from tms_integrations._native import abi, allocators, preload, registry, transfers
 
@@ -39,12 +39,12 @@ def region(tag: str, backup: str, device: int) -> Iterator[None]:
                 yield
             return
         make_ready(device)
-        source, size_before = Source(zone, device), registry.tag_bytes(tag).size_bytes
+        source, size_before = Source(zone, device), tags.size_bytes(tag)
         try:
             with routes.routed(source), raw_allocations_in(zone), _backward_on_this_thread():
                 yield
         finally:
-            if registry.tag_bytes(tag).size_bytes - size_before >= _WORTH_TRIMMING:
+            if tags.size_bytes(tag) - size_before >= _WORTH_TRIMMING:
                 with pools.lock:
                     dead = pools.dead_bytes(source)
                 if dead >= _WORTH_TRIMMING:

@@ -16,10 +16,10 @@ from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
 from tms_integrations._memory import checks, claims, interrupts, reclaim, routes, watch
 from tms_integrations._memory.progress import Progress, run_with_progress
-from tms_integrations._memory.tags import declare, quoted, record_pause_site
+from tms_integrations._memory.tags import declare, quoted, record_pause_site, size_bytes
 from tms_integrations._native import preload
 from tms_integrations._native import transfers as native
-from tms_integrations._native.registry import paused_flag, tag_bytes
+from tms_integrations._native.registry import paused_flag
 from tms_integrations._native.transfers import Options, Plan, Ranges
 from tms_integrations._torch import allocator
 from tms_integrations._torch.compiler import never_compiled
@@ -201,7 +201,7 @@ def _explained(verb: str, tags: Collection[str]) -> Iterator[None]:
     try:
         yield
     except MemorySaverError as error:
-        size = format_bytes(sum(tag_bytes(tag).size_bytes for tag in tags))
+        size = format_bytes(sum(map(size_bytes, tags)))
         message = f"cannot {verb} {quoted(tags)} ({size}): {error}. Nothing has changed"
         raise type(error)(message) from None
 

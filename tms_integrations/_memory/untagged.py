@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tms_integrations._base.objects import instances_of
 from tms_integrations._memory.figures import UntaggedTensor
 from tms_integrations._native import registry
 from tms_integrations._torch.tensors import storages_in
@@ -18,7 +19,7 @@ _Named = Iterator[tuple[str, Any]]
 def largest(count: int) -> tuple[UntaggedTensor, ...]:
     """Looks at every object of the process, so it is slow. Views count as one tensor."""
     objects = gc.get_objects()
-    tensors = _of_type(objects, torch.Tensor)
+    tensors = instances_of(torch.Tensor, objects)
     found: dict[int, UntaggedTensor] = {}  # by the address of the storage; the first name wins
     sources = (_in_modules(objects), _in_variables(objects), (("", one) for one in tensors))
     for name, tensor in (pair for source in sources for pair in source):
@@ -33,20 +34,15 @@ def largest(count: int) -> tuple[UntaggedTensor, ...]:
     return tuple(sorted(found.values(), key=lambda one: -one.nbytes)[:count])
 
 
-def _of_type(objects: list[Any], kind: type) -> list[Any]:
-    """Not isinstance, which would make lazy proxies load what they stand for."""
-    return [one for one in objects if issubclass(type(one), kind)]
-
-
 def _in_modules(objects: list[Any]) -> _Named:
     """Parameters and buffers by their path in the outermost module, then optimizers' state."""
-    modules = [one for one in _of_type(objects, torch.nn.Module) if "_modules" in vars(one)]
+    modules = [one for one in instances_of(torch.nn.Module, objects) if "_modules" in vars(one)]
     inner = {id(child) for module in modules for child in module.children()}
     names: dict[int, str] = {}
     for root in (module for module in modules if id(module) not in inner):
         for path, tensor in (*root.named_parameters(), *root.named_buffers()):
             yield names.setdefault(id(tensor), f"{type(root).__name__}.{path}"), tensor
-    for optimizer in _of_type(objects, torch.optim.Optimizer):
+    for optimizer in instances_of(torch.optim.Optimizer, objects):
         for parameter, state in [*getattr(optimizer, "state", {}).items()]:
             owner = names.get(id(parameter), "a parameter")
             for key, value in state.items() if isinstance(state, dict) else ():

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tms_integrations._base.log import logger, warn_once
+from tms_integrations._base.objects import instances_of
 from tms_integrations._memory import graph_pools, interrupts, pools, reclaim, routes
 from tms_integrations._native import abi, preload, registry, shim
 from tms_integrations._torch import allocator, patches
@@ -55,7 +55,7 @@ def _unsupported_torch() -> MemorySaverError:
 
 def _drop_tagged_workspaces() -> None:
     """cuBLAS workspaces from before `install` are in the tag "default"."""
-    if not any(issubclass(type(thing), torch.cuda.CUDAGraph) for thing in gc.get_objects()):
+    if not instances_of(torch.cuda.CUDAGraph):
         return allocator.clear_cublas_workspaces()
     warn_once(
         "CUDA graphs were captured before the memory saver was first used, so cuBLAS's workspaces "

@@ -1,13 +1,13 @@
 """Who refers to a storage, and pointing them at another. Checked on torch 2.11 and 2.14."""
 
-import gc
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
+from tms_integrations._base.objects import instances_of
 from tms_integrations._torch.modes import no_torch_function
-from tms_integrations._torch.tensors import own_storage
+from tms_integrations._torch.tensors import forbid_access, own_storage
 
 
 def with_inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -40,7 +40,7 @@ def tensors_on(
 ) -> dict[torch.UntypedStorage, list[torch.Tensor]]:
     """Every tensor that Python can reach on each storage. Slow: it looks at all objects."""
     found: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {one: {} for one in storages}
-    tracked = (one for one in gc.get_objects() if issubclass(type(one), torch.Tensor))
+    tracked = instances_of(torch.Tensor)
     with no_torch_function():
         for tensor in (*known, *tracked):
             for one in (tensor, tensor._base):
@@ -81,7 +81,7 @@ class Detour:
             point_at(tensor, storages[alias.device])
         for storage in storages.values():
             storage._tms_unreadable = True
-            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, self._message)
+            forbid_access(storage, self._message)
 
     def end(self) -> None:
         """Any thread may call this, also more than once."""

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch.utils import _pytree
 
-negated_view = torch._neg_view
-
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in nested lists, tuples and dicts."""

@@ -43,5 +43,5 @@ def free_unless_captured() -> bool:
         for segment in allocator.segments()
     ):
         return False
-    torch._C._cuda_clearCublasWorkspaces()
+    allocator.clear_cublas_workspaces()
     return True
