@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 from tms_integrations._base.errors import MemorySaverError
 
 if TYPE_CHECKING:
+    import socket
+
     import torch
 
 Tag = Literal["weights", "kv_cache", "cuda_graph"]
 TAGS: tuple[Tag, ...] = ("weights", "kv_cache", "cuda_graph")
 FinishReason = Literal["stop", "length", "abort"]
+PROBE = bytes(range(256))  # what the ranks read when a transport is tried
 
 
 class EngineError(MemorySaverError):
@@ -118,13 +121,16 @@ class Status:
 class Traits:
     """What an engine can do. An obstacle is None, or the reason why it cannot and the remedy."""
 
-    ranks: int = 1
+    ranks: int = 1  # the workers that this client drives, in all data-parallel replicas
+    gpus: tuple[str, ...] = ()  # the UUID of each rank's GPU; empty if the engine does not tell
     handle_per_tensor: bool = False
     verifies: bool = False  # our plugin is in the engine
     keep_obstacle: str | None = None
     release_obstacle: str | None = None
     ipc_obstacle: str | None = None
+    nccl_obstacle: str | None = None
     disk_obstacle: str | None = None
+    sender: type[Sender] | None = None  # the trainer's end of this engine's NCCL update
 
 
 class Entry(NamedTuple):
@@ -152,12 +158,43 @@ class Handle(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """Tensors that lie in one exported buffer."""
+    """Tensors that lie in an exported buffer. Each rank may be given a buffer of its own."""
 
     entries: Sequence[Entry]
     handles: Sequence[Sequence[Handle]]  # for each rank: one, or one for each entry
+    # These two serve only for an engine that does not tell its ranks' GPUs.
     gpu: str  # the UUID of the GPU that holds the buffer
     host_gpus: Sequence[str]  # the UUIDs of all this host's GPUs
+
+
+@dataclass(frozen=True)
+class Group:
+    """The NCCL group of the trainer, which is its rank 0, and all the ranks of one engine."""
+
+    address: str
+    port: int
+    size: int
+    name: str
+
+
+class Sender(Protocol):
+    """The trainer's end of a `Group`. It needs torch, but no engine has to be installed."""
+
+    def __init__(self, listener: socket.socket, group: Group, device: torch.device, timeout: float):
+        """Take over `listener`, which is bound to the group's address. This does not wait."""
+
+    def connect(self) -> None:
+        """Wait for the ranks, while `Client.join` runs in another thread."""
+
+    def send(self, entries: Sequence[Entry], buffer: torch.Tensor) -> None:
+        """Broadcast the entries of a byte buffer, while `Client.receive` runs in another thread.
+
+        It returns once the buffer may be written again. Like `connect`, it raises EngineError if
+        that takes longer than the timeout, or if `close` is called meanwhile.
+        """
+
+    def close(self) -> None:
+        """End the group without waiting for anyone. Any thread may call this, also repeatedly."""
 
 
 class Client(Protocol):
@@ -181,7 +218,22 @@ class Client(Protocol):
 
     def begin_update(self) -> None: ...
 
-    def load(self, bucket: Bucket) -> None: ...
+    def try_bucket(self, bucket: Bucket) -> None:
+        """Have each rank open its handles as `load` would, read them and close them.
+
+        The bucket has one entry, which holds `PROBE`. This changes no weight and needs no update to
+        be open. It raises EngineError, with the ranks and their causes, if any reads something
+        else. It needs the plugin.
+        """
+
+    def load(self, bucket: Bucket) -> None:
+        """Each rank opens its handles on its own GPU, and so makes no context on another."""
+
+    def join(self, group: Group) -> None:
+        """Have all ranks join `group`, in place of any earlier one. No update is open."""
+
+    def receive(self, group: Group, entries: Sequence[Entry]) -> None:
+        """Do what `load` does, with the entries that the group's `Sender` broadcasts."""
 
     def end_update(self) -> Outcome | None:
         """Finish the update, and drop what was cached from the old weights.

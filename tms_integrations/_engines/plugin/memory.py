@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from tms_integrations import __version__, _memory, settings
 from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.plugin import metrics
@@ -32,6 +34,11 @@ class Release:
         return _memory.discardable_ranges(
             WEIGHTS, {*map(address_of, self.dropped.values()), *self.other_storages}
         )
+
+
+def own_gpu() -> str:
+    """The UUID of the GPU that this worker computes on."""
+    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
 
 
 class EngineMemory:
@@ -114,7 +121,7 @@ class EngineMemory:
 
     def _report(self) -> dict[str, Any]:
         stats = _memory.stats()
-        report = {"worker": self._worker, "table": str(stats), **stats.as_dict()}
+        report = {"worker": self._worker, "gpu": own_gpu(), "table": str(stats), **stats.as_dict()}
         if self.weights:
             weights = report["weights"] = self.weights.report()
             verdict = describe_problem(weights) or "valid"
