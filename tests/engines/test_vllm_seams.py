@@ -175,7 +175,7 @@ def test_another_release_is_refused_with_a_warning(monkeypatch, log):
     start_worker(enable_sleep_mode=False)
     assert not log.records
     assert "sleep" not in vars(start_worker())
-    assert "vLLM 0.99.0" in log.text and "0.25.x to 0.35.x" in log.text
+    assert "vLLM 0.99.0" in log.text and "0.25 to 0.35.x" in log.text
 
 
 @pytest.mark.parametrize("cause", ["switch", "target"])

@@ -17,7 +17,7 @@ _SUPPORT = Support(
     groups=("sglang.srt.plugins",),
     allow_list="SGLANG_PLUGINS",
     empty_allow_list_allows_all=True,
-    targets=(*_targets.AT_LOAD, *_targets.WHEN_ENABLED),
+    targets=lambda release: (*_targets.AT_LOAD, *_targets.WHEN_ENABLED),
     fallback="its own memory saver",
 )
 

@@ -14,7 +14,7 @@ _SUPPORT = Support(
     groups=("vllm.general_plugins", "vllm.platform_plugins"),
     allow_list="VLLM_PLUGINS",
     empty_allow_list_allows_all=False,
-    targets=(*_targets.AT_LOAD, *_targets.ON_WORKER),
+    targets=lambda release: (*_targets.AT_LOAD, *_targets.ON_WORKER),
     fallback="its own allocator",
 )
 

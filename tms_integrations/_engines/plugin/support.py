@@ -1,6 +1,7 @@
 """Decides whether a plugin takes effect with the installed engine, and says why not."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,6 +12,17 @@ from tms_integrations import __version__, settings
 from tms_integrations._engines.plugin import patching
 
 ENTRY_POINT = "tms_integrations"
+
+Release = tuple[int, ...]  # such as (0, 5, 12)
+
+
+def release_of(version: str | None) -> Release | None:
+    """The numbers of a version, without suffixes such as "rc1". None if it is no version."""
+    try:
+        parsed = Version(version or "")
+    except InvalidVersion:
+        return None
+    return parsed.major, parsed.minor, parsed.micro
 
 
 @dataclass(frozen=True)
@@ -29,18 +41,21 @@ class Support:
 
     name: str
     distribution: str
-    oldest: tuple[int, int]
-    newest: tuple[int, int]
+    oldest: Release
+    newest: tuple[int, int]  # with all its patch releases
     groups: tuple[str, ...]
     allow_list: str
     empty_allow_list_allows_all: bool
-    targets: tuple[str, ...]  # everything that the plugin patches
+    targets: Callable[[Release], Iterable[str]]  # everything that the plugin patches in a release
     fallback: str  # what the engine keeps when the plugin is off
 
     @property
     def releases(self) -> str:
-        ends = dict.fromkeys(f"{major}.{minor}.x" for major, minor in (self.oldest, self.newest))
-        return " to ".join(ends)
+        oldest, newest = (".".join(map(str, end)) for end in (self.oldest, self.newest))
+        return f"{oldest} to {newest}.x"
+
+    def covers(self, release: Release | None) -> bool:
+        return release is not None and self.oldest <= release and release[:2] <= self.newest
 
     def installed_version(self) -> str | None:
         try:
@@ -48,14 +63,17 @@ class Support:
         except metadata.PackageNotFoundError:
             return None
 
+    def installed_release(self) -> Release:
+        """The installed release, or the newest supported one if its version cannot be read."""
+        return release_of(self.installed_version()) or self.newest
+
     def title(self) -> str:
         return f"{self.name} {self.installed_version() or 'of an unknown version'}"
 
     def version_error(self) -> str | None:
         """Why the plugin cannot serve the installed release, or None if it can."""
-        with suppress(InvalidVersion):
-            if self.oldest <= Version(self.installed_version() or "").release[:2] <= self.newest:
-                return None
+        if self.covers(release_of(self.installed_version())):
+            return None
         return (
             f"tms-integrations {__version__} supports {self.name} {self.releases}, "
             f"and this is {self.title()}"
@@ -63,7 +81,7 @@ class Support:
 
     def target_error(self) -> str | None:
         """Which patch targets the installed engine lacks, or None if it has them all."""
-        missing = patching.missing_targets(self.targets)
+        missing = patching.missing_targets(self.targets(self.installed_release()))
         return self.does_not_fit(f"it has no {', '.join(missing)}") if missing else None
 
     def does_not_fit(self, cause: object) -> str:
