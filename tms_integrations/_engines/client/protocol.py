@@ -115,6 +115,7 @@ class Status:
     admitting: bool
     released: frozenset[Tag] = frozenset()
     weights: WeightsStatus | None = None
+    size_bytes: int | None = None  # all that a release frees, over all ranks
 
 
 @dataclass(frozen=True)
