@@ -30,24 +30,24 @@ class Route:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stack: list[Route] = []
-        self.detours: dict[int, Route] = {}
+        self.bypasses: dict[int, Route] = {}  # around torch's own cache, by device
         self.capture: weakref.ref[Any] | None = None
 
 
 _thread = _Thread()
 _entered: dict[Route, Pool] = {}  # of all threads
-_detour_devices: list[int] = []
+_bypassed_devices: list[int] = []
 captures: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that any thread is capturing
 
 
 def enter() -> None:
     """Put this thread into the pool of its innermost route on each device, if it is not there."""
     with lock:
-        for device in _thread.detours.keys() - _detour_devices:
-            _leave(_thread.detours.pop(device))
-        for device in _detour_devices:
-            _thread.detours.setdefault(device, Route(device, Source(None, device)))
-        innermost = _thread.detours | {route.device: route for route in _thread.stack}
+        for device in _thread.bypasses.keys() - _bypassed_devices:
+            _leave(_thread.bypasses.pop(device))
+        for device in _bypassed_devices:
+            _thread.bypasses.setdefault(device, Route(device, Source(None, device)))
+        innermost = _thread.bypasses | {route.device: route for route in _thread.stack}
         for route in innermost.values():
             if route.source is not None and route not in _entered:
                 _enter(route, route.source)
@@ -117,10 +117,10 @@ def devices() -> set[int]:
     return {route.device for route in _thread.stack}
 
 
-def set_detour(on_devices: list[int]) -> None:
+def bypass_cache(on_devices: list[int]) -> None:
     """Keep all threads away from torch's own cache on these devices, because it is paused."""
     with lock:
-        _detour_devices[:] = on_devices
+        _bypassed_devices[:] = on_devices
         shim.hold()
         leave_all()
         enter()

@@ -58,11 +58,9 @@ def pause(
     checks.require_no_upstream_hook()
 
     def work(_: claims.Claim) -> None:
-        wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
-        if not wanted:
+        if all(map(paused_flag, plan)):
             return
-        with _recorded("pause", wanted):
-            claims.require_closed(wanted)
+        with _pausing(plan) as wanted:
             checks.require_no_capture("pause")
             if "default" in wanted:
                 checks.require_sound_whole_process_mode()
@@ -85,12 +83,19 @@ def pause_async(plan: Plan, *, options: Options | None = None) -> "Future[None]"
     record_pause_site(plan)
 
     def work(_: claims.Claim) -> None:
-        wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
-        with _recorded("pause", wanted):
-            claims.require_closed(wanted)
+        with _pausing(plan) as wanted:
             native.pause(wanted, (), options, None)
 
     return claims.run_in_background(plan, work)
+
+
+@contextlib.contextmanager
+def _pausing(plan: Plan) -> Iterator[Plan]:
+    """Yields the part of `plan` that is still active, for the block to pause."""
+    wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
+    with _recorded("pause", wanted):
+        claims.require_closed(wanted)
+        yield wanted
 
 
 @never_compiled
@@ -171,7 +176,7 @@ def _avoid_paused_cache() -> None:
     """In whole-process mode torch's own cache is in the tag "default", and is paused with it."""
     if preload.whole_process() and torch.cuda.is_initialized():
         devices = range(torch.cuda.device_count() if paused_flag("default") else 0)
-        routes.set_detour([one for one in devices if allocator.counters(one).reserved_bytes])
+        routes.bypass_cache([one for one in devices if allocator.counters(one).reserved_bytes])
 
 
 def prepare(plan: Plan, *, discard: Ranges = (), options: Options | None = None) -> "Future[None]":
