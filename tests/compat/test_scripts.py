@@ -34,6 +34,10 @@ def test_graphs(run_script):
     run_script("graphs", "preload")
 
 
+def test_symmetric_memory_leaves_the_graphs_pool_in_mid_capture(run_script):
+    run_script("symmetric_memory")
+
+
 @pytest.mark.parametrize(("hook_mode", "backend"), [("preload", "pinned"), ("torch", "mmap")])
 def test_host_backup(run_script, hook_mode, backend):
     run_script("host_backup", hook_mode, backend, preload=hook_mode == "preload")

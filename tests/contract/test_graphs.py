@@ -71,6 +71,33 @@ def test_graphs_that_share_a_pool_share_its_memory(saver, tag, handle):
     assert holds(output, data)
 
 
+@pytest.mark.parametrize("releases", ["never", "inside", "afterwards"])
+def test_the_caller_may_end_and_begin_its_pool_in_mid_capture(saver, tag, releases):
+    pool, data, graph = torch.cuda.graph_pool_handle(), noise(12 * MiB), torch.cuda.CUDAGraph()
+    source, own = data.cuda(), torch.cuda.graph_pool_handle()
+    with saver.cuda_graph(graph, pool=pool, tag=tag):
+        before = source.clone()
+        torch._C._cuda_endAllocateToPool(0, pool)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(0, own)
+        between = before.clone()
+        torch._C._cuda_endAllocateToPool(0, own)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool)
+        if releases == "inside":
+            torch._C._cuda_releasePool(0, pool)
+        after = between.clone()
+    if releases == "afterwards":
+        torch._C._cuda_releasePool(0, pool)
+    saver.pause(tag)
+    assert [*map(is_mapped, (before, between, after))] == [False, True, False]
+    saver.resume(tag)
+    graph.replay()
+    assert holds(after, data)
+    del graph, before, between, after
+    torch._C._cuda_releasePool(0, own)
+    torch.cuda.empty_cache()
+    assert (saver.stats()[tag].device_bytes == 0) == (releases != "never")
+
+
 def test_a_graph_may_share_the_pool_of_an_earlier_one(saver, tag):
     data = noise(MiB)
     source = data.cuda()

@@ -18,6 +18,8 @@ from tms_integrations.errors import MemorySaverError
 _Original = Callable[..., Any]
 _STATE = "state"  # the key of the route that the shim's events open and close
 _installed: list[bool] = []
+# For a device and a caller's handle: our pools that were begun under it, and not yet released.
+_begun_for: dict[tuple[int, ...], list[allocator.PoolId]] = {}
 
 
 def install() -> None:
@@ -29,7 +31,7 @@ def install() -> None:
             raise _unsupported_torch()
         _installed.append(True)
         patches.around_empty_cache(_empty_cache)
-        patches.around_pool_use(_begin_other_pool, _end_other_pool)
+        patches.around_pool_use(_begin_other_pool, _end_other_pool, _release_other_pool)
         patches.around_captures(_begin_capture, _end_capture, _register_generator)
         patches.around_sharing(_share)
         if preload.whole_process() and torch.cuda.is_initialized():
@@ -93,15 +95,30 @@ def _empty_cache(original: _Original) -> None:
 
 
 def _begin_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
-    original(device, pool)
+    real = _pool_meant(device, pool)
+    original(device, real)
+    if real != pool:
+        _begun_for.setdefault((device, *pool), []).append(real)
     # Within a capture nothing is left or entered again, and torch itself may end this pool.
     if not routes.this_thread_captures():
         routes.open_route(device, None, (device, *pool))
 
 
 def _end_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
-    original(device, pool)
+    original(device, _pool_meant(device, pool))
     routes.close((device, *pool))
+
+
+def _release_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
+    begun = _begun_for.get((device, *pool))
+    original(device, begun.pop() if begun else pool)
+
+
+def _pool_meant(device: int, pool: allocator.PoolId) -> allocator.PoolId:
+    """The engines' symmetric memory ends a capture's pool, and begins it again, by its handle."""
+    if not routes.this_thread_captures():
+        return pool
+    return graph_pools.id_in_capture((pool[0], pool[1]), device)
 
 
 def _begin_capture(

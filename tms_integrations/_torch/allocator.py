@@ -43,7 +43,7 @@ def new_pool(callbacks: tuple[int, int] | None, device: int) -> torch.cuda.MemPo
 
 def release_pool(pool: PoolId, device: int) -> None:
     """Drop one reference. After the last, empty_cache() frees the pool's unused segments."""
-    torch._C._cuda_releasePool(device, pool)
+    unpatched("_cuda_releasePool")(device, pool)
 
 
 def enter_pool(pool: PoolId, device: int) -> None:

@@ -41,11 +41,12 @@ def around_empty_cache(hook: Hook) -> None:
     _wrap(torch._C, "_accelerator_emptyCache", hook)
 
 
-def around_pool_use(begin: Hook, end: Hook) -> None:
-    """Both get a device and a pool's id. `torch.cuda.use_mem_pool` goes through them."""
+def around_pool_use(begin: Hook, end: Hook, release: Hook) -> None:
+    """All get a device and a pool's id. `torch.cuda.use_mem_pool` goes through them."""
     for scope in ("", "CurrentThread", "CurrentStream"):
         _wrap(torch._C, f"_cuda_beginAllocate{scope}ToPool", begin)
     _wrap(torch._C, "_cuda_endAllocateToPool", end)
+    _wrap(torch._C, "_cuda_releasePool", release)
 
 
 def around_captures(begin: Hook, end: Hook, register_generator: Hook) -> None:
