@@ -51,7 +51,8 @@ def start_worker(**model_config):
     worker = object.__new__(Worker)
     worker.model_config = SimpleNamespace(**config | model_config)
     worker.vllm_config = SimpleNamespace(
-        model_config=worker.model_config, parallel_config=SimpleNamespace(data_parallel_index=0)
+        model_config=worker.model_config,
+        parallel_config=SimpleNamespace(data_parallel_index=0, data_parallel_size=1, world_size=1),
     )
     worker.rank = 0
     worker._sleep_mode_backend = None
@@ -175,7 +176,7 @@ def test_another_release_is_refused_with_a_warning(monkeypatch, log):
     start_worker(enable_sleep_mode=False)
     assert not log.records
     assert "sleep" not in vars(start_worker())
-    assert "vLLM 0.99.0" in log.text and "0.25 to 0.35.x" in log.text
+    assert "vLLM 0.99.0" in log.text and "0.24 to 0.35.x" in log.text
 
 
 @pytest.mark.parametrize("cause", ["switch", "target"])
@@ -189,7 +190,7 @@ def test_with_the_switch_off_or_a_target_missing_nothing_is_patched(monkeypatch,
     if cause == "switch":
         monkeypatch.setenv("TMS_PLUGIN", "0")
     else:
-        support = dataclasses.replace(support, targets=(*support.targets, missing))
+        support = dataclasses.replace(support, targets=lambda release: [missing])
     before = Executor.sleep, WorkerWrapperBase.init_device
     _plugin.register.__wrapped__(support)
     assert (Executor.sleep, WorkerWrapperBase.init_device) == before
@@ -358,13 +359,14 @@ def test_the_servers_metrics_include_the_workers(worker):
     from vllm.entrypoints.serve import instrumentator
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    async def ask_all(utility, method, *_):
-        return [[getattr(worker, method)()]]
+    async def ask(method, *_):
+        return [getattr(worker, method)()]
 
     app = FastAPI()
     app.state.args = SimpleNamespace(enable_sleep_mode=True, enable_offline_docs=False)
     app.state.engine_client = object.__new__(AsyncLLM)
-    app.state.engine_client.engine_core = mock.Mock(call_utility_all_async=ask_all)
+    app.state.engine_client.engine_core = mock.Mock(collective_rpc_async=ask)
+    app.state.engine_client.vllm_config = worker.vllm_config
     instrumentator.register_instrumentator_api_routers(app)
     line = 'tms_tag_paused{tag="weights",worker="dp0-rank0"} '
     with TestClient(app) as client:

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
+from tms_integrations._engines.client.protocol import PROBE
 from tms_integrations.sglang._commands import encode_reports
 
 ALL = {"weights", "kv_cache", "cuda_graph"}
@@ -304,21 +305,28 @@ class Vllm(Engine):
     end_route, reload_route = "finish_weight_update", "reload_weights"
     release_route, resume_route = "sleep", "wake_up"
     drain_route, generate_route = "pause", "v1/completions"
+    release = "0.35.0"
 
     def __init__(
         self, weights, ranks=1, sleep_mode=True, backend="ipc", insecure=True, plugin=True
     ):
         super().__init__(weights, ranks, plugin)
         self.sleep_mode, self.backend, self.insecure = sleep_mode, backend, insecure
+        self.gpus = ["uuid-0"] * ranks
 
     def handle(self, route, query, body):
         """A call to the workers counts under its method's name."""
+        if route == "version":
+            return {"version": self.release}
         if route == "collective_rpc":
             route, body = body["method"], body["kwargs"]
             route = {"__dir__": "list_methods", "__getattr__": "read_attribute"}.get(route, route)
             if route.startswith("memory_saver") and not self.plugin:
                 self.refuse(f"the workers have no {route}")
-            return {"results": [super().handle(route, query, body)] * self.ranks}
+            results = [super().handle(route, query, body)] * self.ranks
+            if route == "memory_saver_command":
+                results = [results[0] | {"index": i, "gpu": gpu} for i, gpu in enumerate(self.gpus)]
+            return {"results": results}
         return super().handle(route, query, body)
 
     def refuse(self, reason):
@@ -338,9 +346,24 @@ class Vllm(Engine):
     def read_attribute(self, attr):
         return str({"_weight_update_active": self.in_session}[attr])
 
-    def memory_saver_command(self, name, version=None):
-        self.command(name, version)
-        return {"released": sorted(self.released), "weights": self.weights_report()}
+    def memory_saver_command(self, name, version=None, update_info=None):
+        if name == "try_bucket":
+            for ((_, tensor),) in self.opened(update_info):
+                if bytes(tensor.cpu().view(torch.uint8).tolist()) != PROBE:
+                    raise Refusal("the memory does not hold what the trainer wrote", 500)
+        else:
+            self.command(name, version)
+        report = {"released": sorted(self.released), "weights": self.weights_report()}
+        return report | {"size_bytes": 1 << 20}
+
+    def opened(self, update_info):
+        """Each worker's names and tensors."""
+        infos = update_info if isinstance(update_info, list) else [update_info]
+        for gpu, info in zip(self.gpus, infos, strict=True):
+            handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+            assert not self.plugin or all(list(each) == [gpu] for each in handles)
+            tensors = [rebuild_cuda_tensor(*next(iter(each.values()))) for each in handles]
+            yield list(zip(info["names"], tensors, strict=True))
 
     def is_sleeping(self):
         return {"is_sleeping": not self.admitting}
@@ -353,6 +376,11 @@ class Vllm(Engine):
             "model_config": {"enable_sleep_mode": self.sleep_mode},
             "weight_transfer_config": self.backend and {"backend": self.backend},
             "load_config": {"load_format": "auto"},
+            "parallel_config": {
+                "data_parallel_size": 1,
+                "data_parallel_external_lb": False,
+                "data_parallel_hybrid_lb": False,
+            },
         }
         env = {"VLLM_ALLOW_INSECURE_SERIALIZATION": self.insecure}
         return {"vllm_config": config, "vllm_env": env}
@@ -383,7 +411,7 @@ class Vllm(Engine):
         return {"status": "awake" if self.admitting else "sleeping"}
 
     def init_weight_transfer_engine(self, init_info):
-        assert init_info == {"packed": False}
+        assert init_info == {}
         return {"message": ""}
 
     def start_weight_update(self):
@@ -393,13 +421,9 @@ class Vllm(Engine):
         return {"message": ""}
 
     def update_weights(self, update_info):
-        infos = update_info if isinstance(update_info, list) else [update_info]
-        assert len(infos) == self.ranks
         try:
-            for info in infos:
-                handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
-                tensors = [rebuild_cuda_tensor(*next(iter(each.values()))) for each in handles]
-                self.load_bucket(list(zip(info["names"], tensors, strict=True)))
+            for pairs in self.opened(update_info):
+                self.load_bucket(pairs)
         except Refusal:
             self.in_session = False
             raise

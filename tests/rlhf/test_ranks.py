@@ -82,7 +82,11 @@ class VllmFront:
         stack.enter_context(mock.patch.dict("os.environ", VLLM_ALLOW_INSECURE_SERIALIZATION="1"))
         config = SimpleNamespace(
             parallel_config=SimpleNamespace(
-                world_size=2, distributed_executor_backend="mp", enable_fault_tolerance=False
+                world_size=2,
+                distributed_executor_backend="mp",
+                enable_fault_tolerance=False,
+                data_parallel_index=0,
+                data_parallel_size=1,
             ),
             model_config=SimpleNamespace(enable_sleep_mode=True),
             weight_transfer_config=SimpleNamespace(backend="ipc"),

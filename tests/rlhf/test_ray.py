@@ -22,7 +22,12 @@ class LLM:
         sys.modules["vllm"] = SimpleNamespace(envs=envs, SamplingParams=dict)
         self.double = doubles.Vllm(make_weights(seed))
         config = SimpleNamespace(
-            parallel_config=SimpleNamespace(world_size=1, distributed_executor_backend="uni"),
+            parallel_config=SimpleNamespace(
+                world_size=1,
+                distributed_executor_backend="uni",
+                data_parallel_index=0,
+                data_parallel_size=1,
+            ),
             weight_transfer_config=SimpleNamespace(backend="ipc"),
             model_config=SimpleNamespace(enable_sleep_mode=True),
             load_config=SimpleNamespace(load_format="auto"),

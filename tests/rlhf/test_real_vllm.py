@@ -91,7 +91,11 @@ def make_executor(config, model):
     worker.discard = mock.Mock()
     parallel = SimpleNamespace(world_size=1)
     return worker, bare(
-        UniProcExecutor, sleeping_tags=set(), collective_rpc=rpc, parallel_config=parallel
+        UniProcExecutor,
+        model_config=config.model_config,
+        sleeping_tags=set(),
+        collective_rpc=rpc,
+        parallel_config=parallel,
     )
 
 
@@ -149,9 +153,11 @@ def make_app(config, core):
     from vllm.entrypoints.rl.factories import register_rl_api_routers
     from vllm.entrypoints.serve import register_vllm_dev_api_routers
     from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+    from vllm.entrypoints.serve.instrumentator import basic
     from vllm.v1.engine.async_llm import AsyncLLM
 
     app = FastAPI()
+    app.include_router(basic.router)
     for register in (
         register_vllm_dev_api_routers,
         register_rl_api_routers,

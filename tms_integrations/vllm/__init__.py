@@ -1,20 +1,19 @@
 """The vLLM plugin: sleep mode runs on our core once this package is installed."""
 
 from tms_integrations._engines.plugin.support import EngineStatus, Support
-from tms_integrations.vllm import _targets
+from tms_integrations.vllm import _releases, _targets
 
 __all__ = ["register", "register_early", "status"]
 
 _SUPPORT = Support(
     name="vLLM",
     distribution="vllm",
-    # Earlier releases have no sleep-mode backends, and never tell the allocator of a shutdown.
-    oldest=(0, 25),
-    newest=(0, 35),
+    oldest=_releases.OLDEST,
+    newest=_releases.NEWEST,
     groups=("vllm.general_plugins", "vllm.platform_plugins"),
     allow_list="VLLM_PLUGINS",
     empty_allow_list_allows_all=False,
-    targets=lambda release: (*_targets.AT_LOAD, *_targets.ON_WORKER),
+    targets=_targets.of,
     fallback="its own allocator",
 )
 

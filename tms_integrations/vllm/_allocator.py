@@ -11,6 +11,7 @@ from tms_integrations import _memory, settings, torch_memory_saver
 from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory, Release
 from tms_integrations._engines.plugin.parameters import address_of
 from tms_integrations.vllm._models import WorkerModels
+from tms_integrations.vllm._releases import Features
 
 KV_CACHE = "kv_cache"
 GRAPHS = "cudagraph"
@@ -21,8 +22,9 @@ _DEFAULT = "default"
 class Allocator:
     """vLLM's allocator interface over our saver. It pauses only the tags that vLLM has used."""
 
-    def __init__(self, memory: EngineMemory) -> None:
+    def __init__(self, memory: EngineMemory, features: Features) -> None:
         self.memory = memory
+        self.features = features
         self.models: WorkerModels | None = None
         self.tags: list[str] = []
         self.sleeps = 0
@@ -78,8 +80,8 @@ class Allocator:
     def wake_up(self, tags: Iterable[str] | str | None = None) -> list[str]:
         """Resume `tags`, and those that vLLM restores at any wake. Returns what was asleep."""
         asked = self.tags if tags is None else _names(tags)
-        # Releases without this list wake exactly what is asked for.
-        deferrable = getattr(device_allocator, "DEFERRABLE_TAGS", self.tags)
+        wakes_more = self.features.wakes_runtime_with_any_tag
+        deferrable = device_allocator.DEFERRABLE_TAGS if wakes_more else self.tags
         due = [tag for tag in self.tags if tag in asked or tag not in deferrable]
         if any(_memory.is_paused(tag) for tag in due):
             gc.collect()
@@ -91,15 +93,13 @@ class Allocator:
     @property
     def pointer_to_data(self) -> dict[int, Any]:
         """A snapshot in vLLM's format. It holds no driver handles and no backups."""
-        return {
-            segment.address: device_allocator.AllocationData(
-                handle=(segment.device, segment.size, segment.address, 0),
-                tag=segment.tag,
-                is_asleep=segment.paused,
-            )
-            for segment in _memory.segments()
-            if segment.tag in self.tags
-        }
+        found = {}
+        for segment in _memory.segments():
+            if segment.tag in self.tags:
+                handle = (segment.device, segment.size, segment.address, 0)
+                found[segment.address] = device_allocator.AllocationData(handle, segment.tag)
+                found[segment.address].is_asleep = segment.paused
+        return found
 
     def release_pools(self) -> None:
         """Give back what the engine has dropped. vLLM calls this at shutdown."""

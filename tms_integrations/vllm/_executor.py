@@ -11,6 +11,10 @@ from tms_integrations._base.errors import MemorySaverError
 from tms_integrations._engines.plugin.failures import Failure, attempt
 
 _Call = Callable[..., Any]
+_TAGS = {"weights", "kv_cache"}
+
+# The steps by which a server keeps its data-parallel replicas in step. See `_STEPS`.
+RESERVE, TAKE, GIVE_BACK = "memory_saver_reserve", "memory_saver_take", "memory_saver_give_back"
 
 
 class ExecutorHooks:
@@ -18,7 +22,9 @@ class ExecutorHooks:
         self._in_effect = in_effect
 
     def _guards(self, executor: Any) -> bool:
-        return executor.parallel_config.world_size > 1 and self._in_effect(executor.model_config)
+        config = executor.model_config
+        has_peers = executor.parallel_config.world_size > 1
+        return self._in_effect(config) if has_peers or _waits_for_other_engines(executor) else False
 
     def collective_rpc(
         self,
@@ -30,11 +36,25 @@ class ExecutorHooks:
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Every call that a user or a server makes to the workers passes through here."""
+        if isinstance(method, str) and method in _STEPS:
+            return _STEPS[method](core.model_executor, *args)
         if not (isinstance(method, str) and self._guards(core.model_executor)):
             return original(core, method, timeout, args, kwargs)
         replies = original(core, _call_worker, timeout, (method, args, kwargs or {}), None)
         _raise_failures(replies, f"{method} failed.")
         return replies
+
+    def sleep_even_if_half_awake(
+        self, original: _Call, executor: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """For releases that skip a sleep while any tag is asleep. Our allocator can do it."""
+        if not self._in_effect(executor.model_config):
+            return original(executor, *args, **kwargs)
+        executor.is_sleeping = "weights" in executor.sleeping_tags
+        try:
+            return self.sleep_or_wake(original, executor, *args, **kwargs)
+        finally:
+            executor.is_sleeping = bool(executor.sleeping_tags)
 
     def sleep_or_wake(self, original: _Call, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._guards(executor):
@@ -55,26 +75,76 @@ class ExecutorHooks:
             executor.collective_rpc = rpc
 
 
+def suspends_communicators(model_config: Any) -> bool:
+    """Whether each sleep and wake has a step that all of NCCL's ranks have to take together."""
+    return bool(getattr(model_config, "enable_nccl_comm_suspend", False))
+
+
+def _waits_for_other_engines(executor: Any) -> bool:
+    parallel = executor.parallel_config
+    return suspends_communicators(executor.model_config) and (
+        parallel.data_parallel_size > 1
+        or parallel.distributed_executor_backend == "external_launcher"
+    )
+
+
 def _sleep(executor: Any, rpc: _Call, level: int) -> None:
     """No worker unmaps anything until every worker has room for its backup."""
-    _raise_failures(rpc(_call_hooks, args=("reserve_backup", level)), "The engine is not asleep.")
+    awaited = _waits_for_other_engines(executor)
+    if not awaited:  # Workers that are awaited have to begin the sleep, even if it will fail.
+        _reserve(rpc, level)
     replies = rpc(_call_worker, args=("sleep", (level,), {}))
     failed = [isinstance(reply, Failure) for reply in replies]
     state = "The engine is not asleep."
-    if any(failed) and not all(failed):
+    if any(failed) and (awaited or not all(failed)):
         state = "Some workers are asleep: wake the engine up before anything else."
-        executor.sleeping_tags |= {"weights", "kv_cache"}
-        if not executor.is_sleeping:  # A plain attribute in older releases.
-            executor.is_sleeping = True
+        executor.sleeping_tags |= _TAGS
+    elif any(failed) and suspends_communicators(executor.model_config):
+        rpc(_call_worker, args=("wake_up", (sorted(_TAGS - executor.sleeping_tags),), {}))
     _raise_failures(replies, state)
 
 
+def _reserve(rpc: _Call, level: int) -> None:
+    _raise_failures(rpc(_call_hooks, args=("reserve_backup", level)), "The engine is not asleep.")
+
+
 def _wake(rpc: _Call, tags: list[str] | None) -> None:
+    _take(rpc, tags)
+    _raise_failures(rpc(_call_worker, args=("wake_up", (tags,), {})), "Wake the engine again.")
+
+
+def _take(rpc: _Call, tags: list[str] | None) -> None:
     replies = rpc(_call_hooks, args=("take_memory", tags))
     if any(isinstance(reply, Failure) for reply in replies):
         rpc(_call_hooks, args=("give_memory_back",))
     _raise_failures(replies, "The engine stays asleep.")
-    _raise_failures(rpc(_call_worker, args=("wake_up", (tags,), {})), "Wake the engine again.")
+
+
+def _reserve_step(executor: Any, level: int) -> None:
+    if "weights" not in executor.sleeping_tags:
+        _reserve(executor.collective_rpc, level)
+
+
+def _take_step(executor: Any, tags: list[str] | None) -> None:
+    if _would_wake(executor, tags):
+        _take(executor.collective_rpc, tags)
+
+
+def _give_back_step(executor: Any, tags: list[str] | None) -> None:
+    if _would_wake(executor, tags):
+        executor.collective_rpc(_call_hooks, args=("give_memory_back",))
+
+
+def _would_wake(executor: Any, tags: list[str] | None) -> bool:
+    """vLLM ignores a wake that names any tag which is not asleep."""
+    return bool(executor.sleeping_tags and executor.sleeping_tags.issuperset(tags or ()))
+
+
+_STEPS: Mapping[str, _Call] = {
+    RESERVE: _reserve_step,
+    TAKE: _take_step,
+    GIVE_BACK: _give_back_step,
+}
 
 
 def _call_worker(worker: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

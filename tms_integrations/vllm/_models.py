@@ -14,20 +14,22 @@ from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from tms_integrations._engines.plugin import markers, parameters
 from tms_integrations._engines.plugin.memory import WEIGHTS
 from tms_integrations._engines.plugin.weights import Parameters, named_parameters
+from tms_integrations.vllm._releases import Features
 
 # On CUDA, these leave a weight as it was loaded, so processing it a second time does no harm.
 _PLAIN_METHODS = ("NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 
 
 class WorkerModels:
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, features: Features) -> None:
         self._worker = worker
+        self._features = features
 
     def target(self) -> Any:
         return self._worker.get_model()
 
     def all_parameters(self) -> Parameters:
-        draft = getattr(self._worker, "get_draft_model", lambda: None)()
+        draft = self._worker.get_draft_model() if self._features.exposes_draft_model else None
         return named_parameters(self.target(), [] if draft is None else [draft])
 
     def replaceable(self) -> Parameters:
@@ -40,7 +42,7 @@ class WorkerModels:
         found: dict[str, torch.Tensor] = {}
         for prefix, layer in model.named_modules():
             info = LAYERWISE_INFO.get(layer)
-            if info and info.kernel_tensors and _lacks_weights(layer, info):
+            if info and info.kernel_tensors and _lacks_weights(layer, info, self._features):
                 live = info.kernel_tensors[0]
                 found.update((f"{prefix}.{name}".lstrip("."), live[name]) for name in live)
         return found
@@ -51,7 +53,7 @@ class WorkerModels:
         vLLM demands every parameter, because it processes them all again afterwards. The markers
         show whether one of these was dropped and is still missing.
         """
-        if not self._reloads_directly():
+        if not (self._features.demands_whole_direct_reload and self._reloads_directly()):
             return
         from vllm.model_executor.model_loader.reload.direct import mark_loaded
 
@@ -81,7 +83,7 @@ def _processes(module: torch.nn.Module) -> bool:
     return method not in _PLAIN_METHODS or hasattr(module, "process_weights_after_loading")
 
 
-def _lacks_weights(layer: torch.nn.Module, info: Any) -> bool:
+def _lacks_weights(layer: torch.nn.Module, info: Any, features: Features) -> bool:
     """Whether a layer in a layerwise reload has got some of its weights, and more than padding is
     missing."""
     if not info.load_numel or isinstance(layer, AttentionLayerBase):
@@ -89,7 +91,9 @@ def _lacks_weights(layer: torch.nn.Module, info: Any) -> bool:
     live = info.kernel_tensors[0]
     missing = info.load_numel_total - info.load_numel
     if "bias" in live and all(name != "bias" for name, _ in info.loaded_weights):
-        missing -= live["bias"].numel()  # vLLM leaves a bias in place.
+        if not features.keeps_bias_in_reload:
+            return True
+        missing -= live["bias"].numel()
     # Padding shows as zeros in the old weights. Only whole words are counted, hence the margin.
     zeros = sum(markers.zero_bytes(tensor) // tensor.element_size() for tensor in live.values())
     return bool(missing > 2 * zeros)

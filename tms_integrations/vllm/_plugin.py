@@ -1,5 +1,6 @@
 """Patches vLLM, and decides in each worker whether our core serves it."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from tms_integrations._engines.plugin import patching
 from tms_integrations._engines.plugin.support import Support, switched_off
 from tms_integrations.vllm import _arguments, _targets
 from tms_integrations.vllm._executor import ExecutorHooks
+from tms_integrations.vllm._releases import Features
 from tms_integrations.vllm._server import ServerHooks
 
 # vLLM gives handlers only to loggers under its own name.
@@ -21,6 +23,7 @@ def register(support: Support) -> None:
     # An exception here would stop vLLM, even for someone who never uses sleep mode.
     try:
         _arguments.install()
+        _send_settings_to_ray_actors()
         if switched_off():
             return
         if support.version_error():
@@ -29,15 +32,25 @@ def register(support: Support) -> None:
         elif reason := support.target_error():
             logger.warning("%s", support.plugin_is_off(reason))
         else:
-            patching.apply(_targets.AT_LOAD, _Hooks(support))
+            hooks = _Hooks(support)
+            patching.apply(_targets.at_load(hooks.features), hooks)
     except (ImportError, AttributeError) as error:
         reason = support.version_error() or support.does_not_fit(error)
         logger.warning("%s", support.plugin_is_off(reason))
 
 
+def _send_settings_to_ray_actors() -> None:
+    """An actor gets the cluster's environment, and only those variables that vLLM copies."""
+    with contextlib.suppress(ImportError, AttributeError):  # The plugin itself can do without.
+        from vllm.ray import ray_env
+
+        ray_env.DEFAULT_ENV_VAR_PREFIXES.add("TMS_")
+
+
 class _Hooks:
     def __init__(self, support: Support) -> None:
         self._support = support
+        self.features = Features(support.installed_release())
         self.executor = ExecutorHooks(_in_effect)
         self.server = ServerHooks(_in_effect, logger)
 
@@ -53,7 +66,7 @@ class _Hooks:
         try:
             from tms_integrations.vllm import _worker
 
-            return _worker.install(wrapper, self._support.title(), logger)
+            return _worker.install(wrapper, self._support.title(), self.features, logger)
         except (ImportError, AttributeError) as error:
             return self._support.does_not_fit(error)
 

@@ -1,4 +1,4 @@
-"""The hooks in vLLM's API server: every replica's reports, and the workers' figures in /metrics.
+"""The hooks in vLLM's API server: its data-parallel replicas, and the workers' figures in /metrics.
 
 With several API servers vLLM shares metrics between processes, and the workers publish their own.
 """
@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from tms_integrations._engines.plugin import metrics
+from tms_integrations.vllm._executor import GIVE_BACK, RESERVE, TAKE
 
 # An engine that is busy, such as one that waits for memory, is scraped with its last figures.
 _PATIENCE_SECONDS = 1.0
@@ -36,11 +37,62 @@ class ServerHooks:
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """vLLM returns only the first data-parallel replica's results. Ours are needed from all."""
-        ask_all = getattr(engine.engine_core, "call_utility_all_async", None)
-        if not (ask_all and isinstance(method, str) and method.startswith("memory_saver_")):
+        ours = isinstance(method, str) and method.startswith("memory_saver_")
+        if not (ours and self._has_replicas(engine)):
             return await original(engine, method, timeout, args, kwargs)
-        replicas = await ask_all("collective_rpc", method, timeout, args, kwargs)
+        replicas = await _ask_replicas(engine, method, args, kwargs, timeout)
         return [result for replica in replicas for result in replica]
+
+    async def sleep(
+        self,
+        original: Callable[..., Awaitable[Any]],
+        engine: Any,
+        level: int = 1,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """No replica sleeps unless all have room for their backups."""
+        if level and self._has_replicas(engine):
+            await _ask_replicas(engine, RESERVE, (level,))
+        return await original(engine, level, *args, **kwargs)
+
+    async def wake_up(
+        self, original: Callable[..., Awaitable[Any]], engine: Any, tags: list[str] | None = None
+    ) -> Any:
+        """No replica wakes unless all have got their memory."""
+        memory = tags and [tag for tag in tags if tag != "scheduling"]
+        if memory != [] and self._has_replicas(engine):
+            try:
+                await _ask_replicas(engine, TAKE, (memory,))
+            except Exception:
+                await _ask_replicas(engine, GIVE_BACK, (memory,))
+                raise
+        return await original(engine, tags)
+
+    def _has_replicas(self, engine: Any) -> bool:
+        config = engine.vllm_config
+        several = config.parallel_config.data_parallel_size > 1
+        return several and self._in_effect(config.model_config)
+
+
+async def _ask_replicas(
+    engine: Any,
+    method: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+) -> list[Any]:
+    """The answer of each replica behind this server. A failure is raised once all have ended."""
+    client = engine.engine_core
+    calls = (
+        client._call_utility_async("collective_rpc", method, timeout, args, kwargs, engine=replica)
+        for replica in client.core_engines
+    )
+    answers = await asyncio.gather(*calls, return_exceptions=True)
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    return answers
 
 
 class RefreshOnScrape:

@@ -1,11 +1,12 @@
 """Follows a worker's weight updates, and runs what `Rollout` says about its push."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from tms_integrations._engines.plugin.memory import EngineMemory
 from tms_integrations._engines.plugin.weights import WeightState
+from tms_integrations.vllm import _transfers
 
 _Method = Callable[..., Any]
 
@@ -42,6 +43,18 @@ class UpdateHooks:
         finally:
             self._abandoning = False
 
+    def join(self, original: _Method, *args: Any, **kwargs: Any) -> None:
+        info = dict(kwargs.get("init_info", {}))
+        if info.pop("memory_saver_group", None) is None:
+            original(*args, **kwargs)
+            return
+        engine = self._worker.weight_transfer_engine
+        _transfers.leave_group(engine)  # Most releases would keep its GPU memory for ever.
+        _transfers.check_reachable(info["master_address"], info["master_port"])
+        original(init_info=info)
+        # vLLM also takes the offset for the number of senders, which holds only in replica 0.
+        engine.rank_offset = 1
+
     def start(self, original: _Method, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._unfinished = True
@@ -49,8 +62,17 @@ class UpdateHooks:
 
     def load(self, original: _Method, *args: Any, **kwargs: Any) -> None:
         was_open = self._worker._weight_update_active
+        receiving: AbstractContextManager[None] = nullcontext()
+        if self._state.in_push and "update_info" in kwargs:
+            info = kwargs["update_info"] = _transfers.own_part(self._worker, kwargs["update_info"])
+            engine = self._worker.weight_transfer_engine
+            if getattr(engine, "model_update_group", None) is not None:
+                receiving = _transfers.receiving(
+                    engine, self._worker.get_model(), len(info["names"])
+                )
         try:
-            original(*args, **kwargs)
+            with receiving:
+                original(*args, **kwargs)
         except Exception:
             if was_open:
                 self._state.load_failed()

@@ -15,19 +15,21 @@ from vllm.device_allocator.cumem import CuMemAllocator
 from tms_integrations import _memory, settings
 from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.plugin import patching
-from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory
+from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory, own_gpu
 from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
-from tms_integrations.vllm import _targets
+from tms_integrations.vllm import _repairs, _targets, _transfers
 from tms_integrations.vllm._allocator import KEPT_TAGS, KV_CACHE, Allocator
+from tms_integrations.vllm._executor import suspends_communicators
 from tms_integrations.vllm._models import WorkerModels
+from tms_integrations.vllm._releases import Features
 from tms_integrations.vllm._updates import UpdateHooks
 
 _POLL_SECONDS = 0.2
 _SPARE_BYTES = 64 << 20  # The driver cannot hand out the last few MiB that it reports as free.
 
 
-def install(wrapper: Any, engine: str, logger: logging.Logger) -> str | None:
+def install(wrapper: Any, engine: str, features: Features, logger: logging.Logger) -> str | None:
     """Returns None, or why the wrapper's worker has to stay on vLLM's allocator."""
     worker, allocator = wrapper.worker, CuMemAllocator.instance
     if isinstance(allocator, Allocator):
@@ -36,10 +38,11 @@ def install(wrapper: Any, engine: str, logger: logging.Logger) -> str | None:
         return "This process already holds memory from vLLM's allocator"
     else:
         name = f"dp{worker.vllm_config.parallel_config.data_parallel_index}-rank{worker.rank}"
-        allocator = Allocator(EngineMemory(engine, name, logger))
+        allocator = Allocator(EngineMemory(engine, name, logger), features)
+        patching.apply(_targets.repairs(features), _repairs)
 
     hooks = WorkerHooks(worker, allocator, logger)
-    patching.apply(_targets.ON_WORKER, hooks, worker)
+    patching.apply(_targets.on_worker(features), hooks, worker)
     CuMemAllocator.instance = allocator
     worker._memory_saver = hooks
     worker.memory_saver_stats = allocator.memory.report
@@ -49,7 +52,7 @@ def install(wrapper: Any, engine: str, logger: logging.Logger) -> str | None:
 
 
 class WorkerHooks:
-    """The hooks of `_targets.ON_WORKER`, and the steps by which several workers agree."""
+    """The hooks of `_targets.on_worker`, and the steps by which several workers agree."""
 
     def __init__(self, worker: Any, allocator: Allocator, logger: logging.Logger) -> None:
         self._worker = worker
@@ -57,16 +60,18 @@ class WorkerHooks:
         self._logger = logger
         self._woken: list[str] = []
         self._cache_woken = False
-        allocator.models = WorkerModels(worker)
+        allocator.models = WorkerModels(worker, allocator.features)
         self._state = allocator.memory.weights = WeightState(allocator.models, logger)
         self.updates = UpdateHooks(worker, allocator.memory, self._state)
 
-    def command(self, name: str, version: int = 0) -> dict[str, Any]:
+    def command(self, name: str, version: int = 0, update_info: Any = None) -> dict[str, Any]:
         """Runs one of the client's commands, and returns this worker's state."""
         if name == "status":
             self._state.refresh(quick=True)
         elif name == "expect_push":
             self._allocator.push_follows = True
+        elif name == "try_bucket":
+            _transfers.try_bucket(self._worker, update_info)
         elif name == "begin_push":
             self.updates.begin_push()
         elif name == "abandon_push":
@@ -77,7 +82,23 @@ class WorkerHooks:
         else:
             raise ValueError(f"there is no command {name!r}")
         asleep = {WEIGHTS: _memory.is_paused(WEIGHTS), KV_CACHE: not self._kv_is_resident()}
-        return {"released": [tag for tag in asleep if asleep[tag]], "weights": self._state.report()}
+        return {
+            "index": _transfers.index_of(self._worker),
+            "gpu": own_gpu(),
+            "released": [tag for tag in asleep if asleep[tag]],
+            "size_bytes": self._size_bytes(),
+            "weights": self._state.report(),
+        }
+
+    def _size_bytes(self) -> int:
+        """What a sleep frees."""
+        cache = self._cache()
+        outside = 0 if cache is None else int(cache.physical_bytes_for(cache.num_committed_blocks))
+        return self._allocator.get_current_usage() + outside
+
+    def shutdown(self, original: Callable[[], None]) -> None:
+        original()
+        self._allocator.release_pools()
 
     def warm_up(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -93,10 +114,10 @@ class WorkerHooks:
     def reserve_backup(self, level: int) -> None:
         """Take the room that `sleep(level)` will need."""
         kept, discardable = KEPT_TAGS, ()
-        if level == 2 and hasattr(self._worker, "_discardable_parameters"):
+        if level == 2 and self._allocator.features.discards_by_parameter:
             discardable = self._worker._discardable_parameters(self._worker.model_runner.model)
         elif level == 2:
-            kept = KEPT_TAGS - {WEIGHTS}  # Older releases drop the whole tag.
+            kept = KEPT_TAGS - {WEIGHTS}
         self._allocator.memory.reserve(self._allocator.plan_sleep(kept, discardable))
 
     def sleep(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -108,7 +129,12 @@ class WorkerHooks:
                 # vLLM's last step asserts that the whole device has no less free memory.
                 self._logger.info("Another process took GPU memory while this one fell asleep")
                 return
-            if not _memory.is_paused(WEIGHTS) and kv_was_resident:
+            if suspends_communicators(self._worker.vllm_config.model_config):
+                from vllm.distributed.parallel_state import suspend_device_comms
+
+                # The other workers wait for this one there. They also have to wake together.
+                suspend_device_comms()
+            elif not _memory.is_paused(WEIGHTS) and kv_was_resident:
                 # Our memory stayed, but vLLM had already let go of what it manages itself.
                 self._worker.wake_up()
             raise

@@ -10,24 +10,30 @@ import inspect
 import operator
 import pkgutil
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 Table = Mapping[str, str]
 
 
-def missing_targets(targets: Iterable[str]) -> list[str]:
-    """The targets that the engine's source does not define. This imports nothing of the engine."""
-    return [target for target in targets if not _is_defined(*target.split(":"))]
+def missing_targets(targets: Iterable[str], site: Path | None = None) -> list[str]:
+    """The targets that the engine's source does not define. This imports nothing of the engine.
+
+    `site` is the folder that holds the engine's package, if that is not the installed one.
+    """
+    return [target for target in targets if not _is_defined(target, site)]
 
 
-def _is_defined(module: str, name: str) -> bool:
+def _is_defined(target: str, site: Path | None) -> bool:
+    module, name = target.split(":")
     package, *inner = module.split(".")
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
+    if site is not None:
+        path = site.joinpath(package, *inner)
+    elif (spec := importlib.util.find_spec(package)) and spec.origin:
+        path = Path(spec.origin).parent.joinpath(*inner)
+    else:
         return True  # There is no source to judge by, so only `apply` can tell.
-    path = Path(spec.origin).parent.joinpath(*inner)
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     source = file.read_text(encoding="utf-8") if file.exists() else ""
     owner, _, function = name.rpartition(".")
@@ -47,9 +53,24 @@ def apply(table: Table, hooks: object, instance: object = None) -> None:
     for target, hook in table.items():
         path, name = re.split(r"[.:](?=\w+$)", target)
         owner = pkgutil.resolve_name(path) if instance is None else instance
-        patches.append((owner, name, _wrapper(owner, name, operator.attrgetter(hook)(hooks))))
+        for holder in (owner, *_holders_of_copies(owner, name)):
+            patches.append((holder, name, _wrapper(holder, name, operator.attrgetter(hook)(hooks))))
     for patch in patches:
         setattr(*patch)
+
+
+def _holders_of_copies(owner: object, name: str) -> Iterator[type]:
+    """The subclasses that hold a wrapped copy of the method, which a patch of `owner` would miss.
+
+    Ray makes such a class for each actor, and an actor loads plugins only in its constructor.
+    """
+    pending = type.__subclasses__(owner) if isinstance(owner, type) else []
+    while pending:
+        subclass = pending.pop()
+        if getattr(vars(subclass).get(name), "__wrapped__", None) is getattr(owner, name):
+            yield subclass
+        else:
+            pending += type.__subclasses__(subclass)
 
 
 def _wrapper(owner: object, name: str, hook: Callable[..., Any]) -> Any:

@@ -1,0 +1,1 @@
+"""The parts of `vllm.client`. They run outside the workers."""
