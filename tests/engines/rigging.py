@@ -5,12 +5,16 @@ protocols and results, and nothing about speed, peer access or custom all-reduce
 """
 
 import contextlib
+import importlib
 import os
 import sys
+import threading
 import uuid
 from pathlib import Path
 
 _FOLDER = "TEST_RIGGING_FOLDER"
+_ONE_GPU = "TEST_RIGGING_ONE_GPU"
+_RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 _ENTRY_POINTS = f"""\
 [sglang.srt.plugins]
 rigging = {__name__}:in_sglang
@@ -20,7 +24,8 @@ rigging = {__name__}:in_vllm
 """
 
 
-def environment(folder):
+def environment(folder, one_gpu=True):
+    """With `one_gpu` off, the ranks get GPUs of their own, and only the faults are rigged."""
     site = Path(folder, "rigging")
     metadata = site / "rigging-1.dist-info"
     metadata.mkdir(parents=True)
@@ -29,6 +34,7 @@ def environment(folder):
     paths = [str(site), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     return {
         _FOLDER: str(site),
+        _ONE_GPU: "1" if one_gpu else "",
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "NCCL_IB_DISABLE": "1",
         # The ranks see different amounts of free memory, and share no memory for collectives.
@@ -36,6 +42,14 @@ def environment(folder):
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     }
+
+
+def own_nccl_host():
+    """Call this in a process that shares a GPU with its NCCL peers, before its first NCCL call.
+
+    NCCL lets ranks share a GPU if it takes them for different hosts. It then uses sockets.
+    """
+    os.environ.update(NCCL_HOSTID=uuid.uuid4().hex, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 @contextlib.contextmanager
@@ -51,12 +65,23 @@ def last_rank_refuses(what):
 
 def in_sglang():
     _in_any_engine()
-    # The launcher may have imported the function by now, or may do so later.
-    from sglang.srt.weight_cache import protocol
+    rendezvous = os.environ.get(_RENDEZVOUS)
 
-    for module in (protocol, sys.modules.get("sglang.srt.entrypoints.engine")):
-        if module:
-            module.compute_local_gpu_id = lambda *_, **__: 0
+    @contextlib.contextmanager
+    def placed(gpu):
+        """SGLang starts each scheduler inside this, and each replica from a thread of its own."""
+        if rendezvous:
+            os.environ[_RENDEZVOUS] = f"{rendezvous}-{threading.get_ident()}"
+        yield 0 if os.environ[_ONE_GPU] else gpu
+
+    # Other modules may have imported the function by now, or may do so later. Before SGLang
+    # 0.5.22, the process that starts data-parallel replicas loads no plugins, so it is not rigged.
+    importlib.import_module("sglang.srt.utils")
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("sglang.srt.utils.device")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang.") and "maybe_reindex_device_id" in vars(module):
+            module.maybe_reindex_device_id = placed
 
 
 def in_vllm():
@@ -66,8 +91,8 @@ def in_vllm():
     resolve = EngineArgs._resolve_device_ids
 
     def device_ids(args):
-        ranks = args.tensor_parallel_size * args.pipeline_parallel_size
-        return [0] * ranks if ranks > 1 else resolve(args)
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+        return [0] * ranks if ranks > 1 and os.environ[_ONE_GPU] else resolve(args)
 
     EngineArgs._resolve_device_ids = device_ids
 
@@ -75,8 +100,8 @@ def in_vllm():
 def _in_any_engine():
     from tms_integrations import _memory, errors, settings
 
-    # NCCL lets ranks share a GPU if it takes them for different hosts. It then uses sockets.
-    os.environ["NCCL_HOSTID"] = uuid.uuid4().hex
+    if os.environ[_ONE_GPU]:
+        own_nccl_host()
     choose_backup, resume = settings.BACKUP.get, _memory.resume
 
     def refusing_backup():

@@ -71,6 +71,7 @@ class Engine:
             flush_cache=lambda **_: True,
             is_fully_idle=lambda **_: True,
         )
+        srt.scheduler.Scheduler.init_request_dispatcher(mock.Mock(weight_updater=self.updater))
 
     def release(self, tags=None):
         return self.updater.release_memory_occupation(
@@ -173,7 +174,7 @@ def test_with_the_switch_off_or_a_target_missing_nothing_is_patched(
     if cause == "switch":
         monkeypatch.setenv("TMS_PLUGIN", "0")
     else:
-        support = dataclasses.replace(support, targets=(*support.targets, missing))
+        support = dataclasses.replace(support, targets=lambda _: [missing])
     before = TorchMemorySaverAdapter.create, FanOutCommunicator.queueing_call
     _plugin.register(support)
     assert (TorchMemorySaverAdapter.create, FanOutCommunicator.queueing_call) == before
@@ -284,7 +285,7 @@ def test_a_resume_waits_for_memory(engine, fake, monkeypatch):
 
 
 def test_a_rank_that_the_others_cannot_hear_waits_beyond_the_timeout(engine, fake, monkeypatch):
-    monkeypatch.setattr("tms_integrations.sglang._ranks.is_control_broadcast_local", lambda: True)
+    monkeypatch.setattr("tms_integrations.sglang._stages.is_control_broadcast_local", lambda: True)
     engine.release()
     leave_free(fake, 0)
     threading.Timer(1.5, fake.set_neighbour, [0]).start()

@@ -48,7 +48,8 @@ def test_a_missing_engine_is_no_problem(install, engine):
     [
         ("sglang", "1.0.1", True),
         ("sglang", "1.0.2.dev7+g1234", True),
-        ("sglang", "0.5.23", False),
+        ("sglang", "0.5.12.post1", True),
+        ("sglang", "0.5.11", False),
         ("sglang", "1.1.0", False),
         ("vllm", "0.24.0", True),
         ("vllm", "0.35.1rc1", True),

@@ -98,7 +98,7 @@ def test_private_torch_calls_say_where_they_were_checked(path):
     [
         ("sglang", {"sglang"}),
         ("vllm", {"vllm"}),
-        ("ray", {"rlhf"}),
+        ("ray", {"rlhf", "sglang"}),
         ("trl", {"trainers"}),
         ("torch_memory_saver", set()),
         ("ctypes", {"_native", "_torch", "compat"}),

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from tms_integrations._engines.client.protocol import PROBE
-from tms_integrations.sglang._commands import encode_reports
+from tms_integrations.sglang._commands import decode, encode_reports
 
 ALL = {"weights", "kv_cache", "cuda_graph"}
 
@@ -189,6 +189,7 @@ class SGLang(Engine):
     def __init__(self, weights, ranks=1, backup=True, plugin=True, **info):
         super().__init__(weights, ranks, plugin)
         self.backup, self.info = backup, info
+        self.gpus, self.command_failure = ["uuid-0"] * ranks, None
 
     def model_info(self):
         return {"model_path": "model"}
@@ -199,21 +200,37 @@ class SGLang(Engine):
             raise Refusal("", 503)
 
     def set_internal_state(self, server_args):
-        ((name, value),) = server_args.items()
-        if self.plugin:
-            self.command(name.removeprefix("tms_"), value)
-        return [self.plugin]
+        name, arguments = decode(server_args)
+        self.command_failure = None
+        if name == "try_bucket":
+            try:
+                for (probe,) in self.opened(arguments["payloads"]):
+                    assert bytes(probe[1].tolist()) == PROBE, "wrong bytes"
+            except Exception as error:
+                self.command_failure = repr(error)
+        else:
+            self.command(name, **arguments)
+        return [not self.command_failure]
 
     def server_info(self):
-        tags = {tag: {"state": "paused" if tag in self.released else "active"} for tag in ALL}
-        report = {"worker": "dp0-rank0", "tags": tags, "weights": self.weights_report()}
+        tags = {
+            tag: {"state": "paused" if tag in self.released else "active", "size_bytes": 1000}
+            for tag in ALL
+        }
+        shared = {"tags": tags, "weights": self.weights_report(), "dp_rank": 0}
+        reports = [
+            shared
+            | {"worker": f"dp0-rank{rank}", "rank": rank, "gpu": gpu}
+            | {"command_failure": self.command_failure}
+            for rank, gpu in enumerate(self.gpus)
+        ]
         return {
             "enable_memory_saver": True,
             "enable_weights_cpu_backup": self.backup,
             "tp_size": self.ranks,
             "pp_size": 1,
             "dp_size": 1,
-            "internal_states": [{"memory_saver": {"ranks": [report]}} if self.plugin else {}],
+            "internal_states": [{"memory_saver": {"ranks": reports}} if self.plugin else {}],
             **self.info,
         }
 
@@ -256,20 +273,20 @@ class SGLang(Engine):
         self, serialized_named_tensors, load_format, flush_cache, selector="all"
     ):
         self.spare_the_draft(selector)
-        assert len(serialized_named_tensors) == self.ranks
-        for payload in serialized_named_tensors:
+        for pairs in self.opened(serialized_named_tensors):
+            self.load_bucket(pairs)
+        return {"success": True}
+
+    def opened(self, payloads):
+        """Each rank's names and tensors."""
+        assert len(payloads) == self.ranks
+        for payload in payloads:
             bucket = _Unpickler(io.BytesIO(base64.b64decode(payload))).load()
             flat = bucket["flattened_tensor"]
-            self.load_bucket(
-                [
-                    (
-                        meta.name,
-                        flat[meta.start_idx : meta.end_idx].view(meta.dtype).view(meta.shape),
-                    )
-                    for meta in bucket["metadata"]
-                ]
-            )
-        return {"success": True}
+            yield [
+                (meta.name, flat[meta.start_idx : meta.end_idx].view(meta.dtype).view(meta.shape))
+                for meta in bucket["metadata"]
+            ]
 
     def end_weight_update(self):
         if not self.in_session:

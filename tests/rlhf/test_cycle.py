@@ -158,7 +158,7 @@ def test_running_requests_are_waited_for_or_aborted(serve, in_flight):
     ("kind", "setup", "remedy"),
     [
         (SGLang, {"enable_memory_saver": False}, "--enable-memory-saver"),
-        (SGLang, {"dp_size": 2}, "dp_size"),
+        (SGLang, {"dp_size": 2, "plugin": False}, "dp_size"),
         (Vllm, {"sleep_mode": False}, "--enable-memory-saver"),
         (Vllm, {"backend": None}, "--weight-transfer-config"),
         (Vllm, {"backend": "nccl"}, "--weight-transfer-config"),

@@ -1,7 +1,7 @@
 """The SGLang plugin: `--enable-memory-saver` runs on our core once this package is installed."""
 
 from tms_integrations._engines.plugin.support import EngineStatus, Support
-from tms_integrations.sglang import _targets
+from tms_integrations.sglang import _releases, _targets
 
 __all__ = ["DISCARD_PARAMETERS", "register", "status"]
 
@@ -11,13 +11,15 @@ DISCARD_PARAMETERS = "discard_parameters"
 _SUPPORT = Support(
     name="SGLang",
     distribution="sglang",
-    # Earlier releases cannot refuse a release, and their ranks cannot agree on a failure.
-    oldest=(1, 0),
-    newest=(1, 0),
+    oldest=_releases.OLDEST,
+    newest=_releases.NEWEST,
     groups=("sglang.srt.plugins",),
     allow_list="SGLANG_PLUGINS",
     empty_allow_list_allows_all=True,
-    targets=lambda release: (*_targets.AT_LOAD, *_targets.WHEN_ENABLED),
+    targets=lambda release: (
+        *_targets.AT_LOAD,
+        *_targets.when_enabled(_releases.features(release)),
+    ),
     fallback="its own memory saver",
 )
 

@@ -1,24 +1,21 @@
 """What SGLang gets from `TorchMemorySaverAdapter.create(enable=True)`."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
 from sglang.srt.constants import GPU_MEMORY_TYPE_CUDA_GRAPH as GRAPHS
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS as WEIGHTS
 from sglang.srt.environ import envs
-from sglang.srt.model_executor.runner_utils.pool import (
-    get_global_graph_memory_pool,
-    set_global_graph_memory_pool,
-)
-from sglang.srt.runtime_context import get_parallel
 
 from tms_integrations import _memory, settings, torch_memory_saver
 from tms_integrations._engines.plugin.memory import EngineMemory, Release
+from tms_integrations.sglang._ranks import own_rank
+from tms_integrations.sglang._releases import Features
 
 
 class Adapter:
@@ -26,34 +23,41 @@ class Adapter:
 
     enabled = True
 
-    def __init__(self, engine: str, logger: logging.Logger) -> None:
+    def __init__(self, engine: str, features: Features, logger: logging.Logger) -> None:
         self._engine = engine
+        self._graph_pools = importlib.import_module(features.graph_pool_module)
         self._logger = logger
+        self.dp_rank = 0
+        self._is_set_up = False
         self._collected: list[str] | None = None
         self.kept: set[str] = set()  # the tags of which at least one region has a backup
         self.keeps_target: bool | None = None
 
     @functools.cached_property
     def memory(self) -> EngineMemory:
-        """Made at the first region, when the scheduler has its device and its ranks."""
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        memory = EngineMemory(
-            self._engine, f"dp{get_parallel().dp_rank or 0}-rank{rank}", self._logger
-        )
+        """Made once the scheduler has started, and has set `dp_rank`."""
+        return EngineMemory(self._engine, f"dp{self.dp_rank}-rank{own_rank()}", self._logger)
+
+    def _set_up(self) -> None:
+        """Call at the first region, when the scheduler has its device."""
+        for option in settings.OPTIONS:
+            option.get()  # A mistyped variable should stop the launch before the model is loaded.
         _memory.declare(*GPU_MEMORY_ALL_TYPES)
         if envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH.get():
             # Symmetric memory leaves and re-enters the shared pool by its id in mid-capture, and
             # some runners capture into it without the adapter: it must be ours from the start.
             self.kept.add(GRAPHS)
-            if get_global_graph_memory_pool() is None:
-                set_global_graph_memory_pool(torch_memory_saver.graph_pool(GRAPHS))
-        return memory
+            if self._graph_pools.get_global_graph_memory_pool() is None:
+                pool = torch_memory_saver.graph_pool(GRAPHS)
+                self._graph_pools.set_global_graph_memory_pool(pool)
+        self._is_set_up = True
 
     def configure_subprocess(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def region(self, tag: str, enable_cpu_backup: bool = False) -> AbstractContextManager[Any]:
-        _ = self.memory
+        if not self._is_set_up:
+            self._set_up()
         place = settings.BACKUP.get() if enable_cpu_backup else None
         if tag == WEIGHTS and self.keeps_target is None:  # The target model is loaded first.
             self.keeps_target = enable_cpu_backup

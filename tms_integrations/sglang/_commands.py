@@ -1,14 +1,30 @@
-"""What the client and the plugin tell each other about a push."""
+"""What the client and the plugin tell each other.
+
+A command travels as a key of SGLang's set_internal_state. That is the one request that reaches
+every rank of every replica on every release, and it admits only numbers as values.
+"""
 
 import base64
 import json
+from collections.abc import Mapping
 from typing import Any
 
-# Each is a key for SGLang's set_internal_state.
-BEGIN_PUSH = "tms_begin_push"
-ABANDON_PUSH = "tms_abandon_push"
-COMMIT_PUSH = "tms_commit_push"  # Its value is the new version of the weights.
-ALL = (BEGIN_PUSH, ABANDON_PUSH, COMMIT_PUSH)
+_PREFIX = "tms-integrations: "
+
+
+def encode(name: str, **arguments: Any) -> dict[str, int]:
+    """`name` is a method of `_rollout.Commands`."""
+    return {_PREFIX + json.dumps([name, arguments]): 1}
+
+
+def is_command(values: Mapping[str, Any]) -> bool:
+    return len(values) == 1 and next(iter(values)).startswith(_PREFIX)
+
+
+def decode(values: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    (key,) = values
+    name, arguments = json.loads(key.removeprefix(_PREFIX))
+    return name, arguments
 
 
 def encode_reports(reports: list[dict[str, Any]]) -> str:

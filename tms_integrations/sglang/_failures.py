@@ -1,4 +1,4 @@
-"""Carries a failed resume from the scheduler to whoever asked for it.
+"""Carries a failed resume, or before SGLang 1.0 a failed release, to whoever asked for it.
 
 SGLang's reply to a resume has no field for a failure, and an exception in the scheduler ends the
 server. The reply's request id is unused and survives both wire formats, so it carries the failure.

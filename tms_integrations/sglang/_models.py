@@ -1,5 +1,6 @@
 """A scheduler's target and draft models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -10,16 +11,17 @@ from tms_integrations._engines.plugin.weights import Parameters, named_parameter
 
 
 class SchedulerModels:
-    def __init__(self, updater: Any) -> None:
+    def __init__(self, updater: Any, drafts: Sequence[Any]) -> None:
+        """`drafts` holds the draft models' runners."""
         self._updater = updater
+        self._drafts = drafts
 
     def target(self) -> Any:
         return self._updater.tp_worker.model_runner.model
 
     def all_parameters(self, *, with_drafts: bool) -> Parameters:
-        worker = self._updater.draft_worker
-        runners = worker.weight_update_runners() if worker and with_drafts else []
-        return named_parameters(self.target(), [runner.model for _, runner in runners])
+        drafts = [runner.model for runner in self._drafts if with_drafts]
+        return named_parameters(self.target(), drafts)
 
     def replaceable(self) -> Parameters:
         return parameters.in_tag(WEIGHTS, parameters.replaceable(self.target(), RadixAttention))

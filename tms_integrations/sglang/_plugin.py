@@ -2,13 +2,14 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from tms_integrations import settings
 from tms_integrations._engines.plugin import patching
 from tms_integrations._engines.plugin.support import Support, switched_off
-from tms_integrations.sglang import _failures, _targets
+from tms_integrations.sglang import _failures, _ray, _releases, _targets
 
 logger = logging.getLogger("tms_integrations.sglang")
 
@@ -38,6 +39,13 @@ class _Hooks:
     def create(self, original: Callable[..., Any], enable: bool) -> Any:
         return (enable and _our_adapter(self._support)) or original(enable)
 
+    def before_launch(self, original: Callable[..., Any], arguments: Any) -> Any:
+        # Only a launch with Ray has imported this module.
+        actors = sys.modules.get("sglang.srt.ray.scheduler_actor")
+        if actors and arguments.enable_memory_saver:
+            _ray.load_plugins_in(actors.SchedulerActor)
+        return original(arguments)
+
 
 @functools.cache
 def _our_adapter(support: Support) -> Any:
@@ -58,8 +66,10 @@ def _our_adapter(support: Support) -> Any:
     try:
         from tms_integrations.sglang import _adapter, _scheduler
 
-        adapter = _adapter.Adapter(support.title(), logger)
-        patching.apply(_targets.WHEN_ENABLED, _scheduler.Hooks(adapter, logger))
+        features = _releases.features(support.installed_release())
+        adapter = _adapter.Adapter(support.title(), features, logger)
+        hooks = _scheduler.Hooks(adapter, features, logger)
+        patching.apply(_targets.when_enabled(features), hooks)
     except (ImportError, AttributeError) as error:
         _log_plugin_off(support, support.does_not_fit(error))
         return None

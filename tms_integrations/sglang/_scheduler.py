@@ -14,6 +14,7 @@ from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
 from sglang.srt.managers import io_struct
 
 from tms_integrations import settings
+from tms_integrations._engines.plugin.failures import Failure
 from tms_integrations._engines.plugin.memory import WEIGHTS, Release
 from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
@@ -21,37 +22,79 @@ from tms_integrations.sglang import DISCARD_PARAMETERS, _failures
 from tms_integrations.sglang._adapter import Adapter, backups_of
 from tms_integrations.sglang._models import SchedulerModels
 from tms_integrations.sglang._ranks import Ranks
+from tms_integrations.sglang._releases import Features
+from tms_integrations.sglang._rollout import Commands
 from tms_integrations.sglang._updates import UpdateHooks
 
 _Handler = Callable[..., Any]
+_NO_TAG = "nothing"  # SGLang takes an empty list for all tags.
 
 
 class Hooks:
-    """The hooks of `_targets.WHEN_ENABLED`."""
+    """The hooks of `_targets.when_enabled`."""
 
-    def __init__(self, adapter: Adapter, logger: logging.Logger) -> None:
+    _models: SchedulerModels  # set once the scheduler has started
+
+    def __init__(self, adapter: Adapter, features: Features, logger: logging.Logger) -> None:
         self._adapter = adapter
+        self._features = features
         self._logger = logger
+        self._drafts: list[Any] = []
         self.ranks = Ranks()
-        self.updates = UpdateHooks(adapter, self.ranks, logger)
+        if features.has_safe_control:
+            from tms_integrations.sglang._stages import StagedRanks
 
-    def started(self, original: _Handler, updater: Any) -> None:
-        """The updater is made after every model has loaded and every graph is captured."""
-        original(updater)
+            self.ranks = StagedRanks()
+        self.updates = UpdateHooks(adapter, self.ranks, features, logger)
+        self.commands = Commands(adapter, self.ranks, features, logger)
+
+    def model_loading(self, original: _Handler, runner: Any) -> Any:
+        """Before SGLang had sessions, each kind of speculation kept its drafts in its own way."""
+        if runner.is_draft_worker:
+            self._drafts.append(runner)
+        return original(runner)
+
+    def started(self, original: _Handler, scheduler: Any) -> None:
+        """The dispatcher is made after every model has loaded and every graph is captured."""
+        original(scheduler)
+        updater = self._features.updater(scheduler)
+        if self._features.has_sessions and updater.draft_worker:
+            self._drafts = [runner for _, runner in updater.draft_worker.weight_update_runners()]
+        self.ranks.scheduler = scheduler
+        self._models = SchedulerModels(updater, self._drafts)
+        self._adapter.dp_rank = self._features.dp_rank(scheduler) or 0
         memory = self._adapter.memory
-        memory.weights = WeightState(SchedulerModels(updater), self._logger)
+        memory.weights = WeightState(self._models, self._logger)
         memory.ready(backups_of(sorted(self._adapter.kept)), prepare_by_default=True)
 
     def release(self, original: _Handler, updater: Any, request: Any) -> Any:
         with self._adapter.collecting_pauses() as tags:
             reply = original(updater, request)
-        refusal = self.ranks.first(None if reply.success else reply.message)
-        if refusal:
+        if refusal := self.ranks.first(None if reply.success else reply.message):
             self._undo_release(updater, tags)  # Another pipeline stage may be the one that refused.
-            return io_struct.ReleaseMemoryOccupationReqOutput(success=False, message=refusal)
+        else:
+            refusal = self._pause(updater, request, tags)
+        return type(reply)(success=False, message=refusal) if refusal else reply
 
+    def guarded_release(self, original: _Handler, updater: Any, request: Any) -> Any:
+        """For a handler that raises if it is busy, and whose reply has no field for a failure."""
+        # With an unknown tag, the handler only checks that it is idle.
+        busy = self.ranks.first_failure(lambda: original(updater, type(request)(tags=[_NO_TAG])))
+        updater.offload_tags.discard(_NO_TAG)
+        refusal = f"Memory was not released. {busy}" if busy else None
+        asked = request.tags or GPU_MEMORY_ALL_TYPES
+        active = sorted(set(GPU_MEMORY_ALL_TYPES).intersection(asked) - updater.offload_tags)
+        if active and not busy:
+            with self._adapter.collecting_pauses() as tags:
+                original(updater, type(request)(tags=active))
+            refusal = self._pause(updater, request, tags)
+        reply = io_struct.ReleaseMemoryOccupationReqOutput()
+        return self._failed(reply, Failure("MemorySaverError", refusal)) if refusal else reply
+
+    def _pause(self, updater: Any, request: Any, tags: list[str]) -> str | None:
+        """Pause the tags that SGLang's handler has collected, or undo it and say why."""
         memory = self._adapter.memory
-        release = self._plan(updater, tags, discard=DISCARD_PARAMETERS in (request.tags or ()))
+        release = self._plan(tags, discard=DISCARD_PARAMETERS in (request.tags or ()))
         failure, state = None, "was not released"
         if self.ranks.are_several():
             failure = self.ranks.first_failure(lambda: memory.reserve(release))
@@ -60,15 +103,13 @@ class Hooks:
             if self.ranks.are_several() and release.dropped:
                 state += ", but some ranks may have dropped their parameters"
         if failure is None:
-            return reply
+            return None
         if not self._undo_release(updater, tags):
             state = "is released in part; resume it"
-        return io_struct.ReleaseMemoryOccupationReqOutput(
-            success=False, message=f"Memory {state}. {failure}"
-        )
+        return f"Memory {state}. {failure}"
 
-    def _plan(self, updater: Any, tags: list[str], discard: bool) -> Release:
-        backups, models = backups_of(tags), SchedulerModels(updater)
+    def _plan(self, tags: list[str], discard: bool) -> Release:
+        backups, models = backups_of(tags), self._models
         if WEIGHTS in tags and discard:
             return Release(backups | {WEIGHTS: settings.BACKUP.get()}, models.replaceable())
         if WEIGHTS in tags and not self._adapter.keeps_target:
@@ -77,22 +118,25 @@ class Hooks:
         return Release(backups)
 
     def _undo_release(self, updater: Any, tags: list[str]) -> bool:
-        # SGLang ignores a tag that it does not know, and takes an empty list for all tags.
-        request = io_struct.ResumeMemoryOccupationReqInput(tags=tags or ["nothing"])
+        request = io_struct.ResumeMemoryOccupationReqInput(tags=tags or [_NO_TAG])
         return _failures.carried_by(updater.resume_memory_occupation(request)) is None
 
     def resume(self, original: _Handler, updater: Any, request: Any) -> Any:
         tags = sorted(updater.offload_tags.intersection(request.tags or GPU_MEMORY_ALL_TYPES))
         resumed: list[str] = []
         failure = self.ranks.first_failure(lambda: resumed.extend(self._resume(tags)))
+        reply = io_struct.ResumeMemoryOccupationReqOutput()
         if failure is None:
-            return original(updater, request)
+            return original(updater, type(request)(tags=tags)) if tags else reply
         # If this fails too, it is logged, and the next resume has less to do.
         with suppress(Exception):
             self._adapter.memory.undo_resume(resumed)
+        return self._failed(reply, failure)
+
+    def _failed(self, reply: Any, failure: Failure) -> Any:
         if not self.ranks.all_take_part():
-            raise failure.as_error()
-        return _failures.attach(io_struct.ResumeMemoryOccupationReqOutput(), failure)
+            raise failure.as_error()  # This ends the server, so that no rank serves alone.
+        return _failures.attach(reply, failure)
 
     def _resume(self, tags: list[str]) -> list[str]:
         if self.ranks.all_take_part():
@@ -105,7 +149,7 @@ class Hooks:
 
     def internal_state(self, original: _Handler, scheduler: Any, request: Any) -> Any:
         reply = original(scheduler, request)
-        report = self._adapter.memory.report(quick=True)
+        report = self._adapter.memory.report(quick=True) | self.commands.report()
         reply.internal_state["memory_saver"] = report | {"ranks": self.ranks.gather(report)}
         return reply
 

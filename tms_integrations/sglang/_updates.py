@@ -4,10 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.distributed.communication_op import (
-    control_request_all_gather_object,
-    control_request_barrier,
-)
+import torch
 from sglang.srt.managers import io_struct
 
 from tms_integrations._engines.plugin.failures import Failure, attempt
@@ -15,42 +12,23 @@ from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.sglang import _commands
 from tms_integrations.sglang._adapter import Adapter
 from tms_integrations.sglang._ranks import Ranks
+from tms_integrations.sglang._releases import Features
 
 _Handler = Callable[..., Any]
 
 
 class UpdateHooks:
-    def __init__(self, adapter: Adapter, ranks: Ranks, logger: logging.Logger) -> None:
+    def __init__(
+        self, adapter: Adapter, ranks: Ranks, features: Features, logger: logging.Logger
+    ) -> None:
         self._adapter = adapter
         self._ranks = ranks
+        self._has_sessions = features.has_sessions
         self._logger = logger
 
     @property
     def _state(self) -> WeightState:
         return self._adapter.memory.require_weights()
-
-    def command(self, original: _Handler, scheduler: Any, request: Any) -> Any:
-        """Runs what `Rollout` says about its push, and leaves any other request to SGLang."""
-        values = request.server_args
-        if not any(command in values for command in _commands.ALL):
-            return original(scheduler, request)
-        failure = self._ranks.first_failure(lambda: self._run(values, scheduler.weight_updater))
-        if failure:
-            self._logger.error("tms-integrations could not follow a push: %s", failure)
-        return io_struct.SetInternalStateReqOutput(updated=failure is None)
-
-    def _run(self, values: dict[str, Any], updater: Any) -> None:
-        if _commands.COMMIT_PUSH in values:
-            self._state.commit_push(int(values[_commands.COMMIT_PUSH]))
-        else:
-            if updater._session is not None and self._state.resident:
-                self._state.load_failed()  # Whoever opened it did not get to the end.
-                updater.end_weight_update(io_struct.EndWeightUpdateReqInput())
-            self._state.abandon_push()
-        if _commands.BEGIN_PUSH in values:
-            self._state.begin_push()
-        else:
-            self._adapter.memory.publish()
 
     def begin(self, original: _Handler, updater: Any, request: Any) -> Any:
         if updater._session is not None:
@@ -58,7 +36,7 @@ class UpdateHooks:
         reply = self._agreed(
             lambda: original(updater, request),
             io_struct.BeginWeightUpdateReqOutput,
-            on_exception=lambda _: control_request_barrier(),
+            on_exception=lambda _: self._ranks.barrier(),
         )
         if reply.success:
             self._state.update_started()
@@ -72,12 +50,16 @@ class UpdateHooks:
             return self._agreed(
                 lambda: original(updater, request),
                 io_struct.UpdateWeightsFromTensorReqOutput,
-                on_exception=lambda _: control_request_barrier(),
+                on_exception=lambda _: self._ranks.barrier(),
             )
 
         return self.load(agreed, updater, request)
 
     def load(self, original: _Handler, updater: Any, request: Any) -> Any:
+        if not self._has_sessions:
+            if not self._state.in_push:
+                return self.replace(original, updater, request)
+            self._state.update_started()  # A command ends it.
         reply = original(updater, request)
         if not reply.success:
             self._state.load_failed()
@@ -90,7 +72,7 @@ class UpdateHooks:
         reply = self._agreed(
             lambda: original(updater, request),
             io_struct.EndWeightUpdateReqOutput,
-            on_exception=control_request_all_gather_object,
+            on_exception=self._ranks.close_session,
         )
         updater._session = None
         return self._finished(reply)
@@ -102,7 +84,7 @@ class UpdateHooks:
 
     def replace_from_disk(self, original: _Handler, updater: Any, request: Any) -> Any:
         def agreed(updater: Any, request: Any) -> Any:
-            draft_worker = updater.draft_worker
+            draft_worker, dtype = updater.draft_worker, torch.get_default_dtype()
             if self._state.in_push:
                 updater.draft_worker = None  # or SGLang would load the folder into the draft too
             try:
@@ -111,6 +93,7 @@ class UpdateHooks:
                 )
             finally:
                 updater.draft_worker = draft_worker
+                torch.set_default_dtype(dtype)  # Older loaders leave the model's set if they raise.
 
         return self.replace(agreed, updater, request)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
-import pickle
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from http import HTTPStatus
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from tms_integrations._engines.client import event_loop
@@ -19,7 +18,8 @@ from tms_integrations._engines.client.protocol import (
     Bucket,
     Completion,
     EngineError,
-    Handle,
+    Entry,
+    Group,
     NoAnswerError,
     Outcome,
     Request,
@@ -30,7 +30,7 @@ from tms_integrations._engines.client.protocol import (
     version_in,
 )
 from tms_integrations._engines.wording import printable
-from tms_integrations.sglang import DISCARD_PARAMETERS, _commands
+from tms_integrations.sglang import DISCARD_PARAMETERS, _buckets, _commands, _releases, _traits
 
 T = TypeVar("T")
 _Info = Mapping[str, Any]
@@ -38,6 +38,7 @@ _Info = Mapping[str, Any]
 ENGINE_KIND = "an sgl.Engine"
 SERVER_KIND = "an SGLang server"
 _ABORTED = 499
+_RANKS_SHARE = 0.8  # of the timeout, so that the ranks give a group up in time to say why
 
 
 def _flags(reply: Any) -> list[bool]:
@@ -60,6 +61,12 @@ _OPERATIONS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "resume_memory_occupation": ("ResumeMemoryOccupationReqInput", nothing),
     "begin_weight_update": ("BeginWeightUpdateReqInput", field("success", bool)),
     "update_weights_from_tensor": ("UpdateWeightsFromTensorReqInput", field("success", bool)),
+    "init_weights_update_group": ("InitWeightsUpdateGroupReqInput", field("success", bool)),
+    "destroy_weights_update_group": ("DestroyWeightsUpdateGroupReqInput", field("success", bool)),
+    "update_weights_from_distributed": (
+        "UpdateWeightsFromDistributedReqInput",
+        field("success", bool),
+    ),
     "end_weight_update": ("EndWeightUpdateReqInput", field("message", str)),
     "update_weights_from_disk": ("UpdateWeightFromDiskReqInput", field("message", str)),
     "update_weight_version": ("UpdateWeightVersionReqInput", field("success", bool)),
@@ -83,8 +90,15 @@ def for_server(server: Server) -> ServerClient | None:
 class _Client(ABC):
     """The order of calls, which is the same in this process and over HTTP."""
 
+    _timeout: float
+    # `describe` sets these.
     _has_plugin = False
     _keeps_weights = False
+    _features = _releases.features(_releases.NEWEST)
+    _replicas = 1
+    _gpus: tuple[str, ...] = ()
+
+    _group: Group | None = None  # the one that the ranks have joined, if no plugin knows it
 
     @abstractmethod
     def _call(self, operation: str, **fields: Any) -> Any: ...
@@ -103,11 +117,17 @@ class _Client(ABC):
 
     def reports(self) -> list[dict[str, Any]]:
         """The plugin's report for each rank. The list is empty if the plugin is off."""
-        return self._server_info(_reports)
+        return self._server_info(_traits.reports)
 
     def describe(self) -> Traits:
-        traits = self._server_info(_traits)
+        def read(info: _Info) -> Traits:
+            self._features = _releases.features(_traits.release(info))
+            self._replicas = _traits.replicas(info)
+            return _traits.traits(info)
+
+        traits = self._server_info(read)
         self._has_plugin, self._keeps_weights = traits.verifies, not traits.keep_obstacle
+        self._gpus = traits.gpus
         return traits
 
     def status(self) -> Status:
@@ -116,10 +136,13 @@ class _Client(ABC):
             return Status(admitting)
 
         def read(info: _Info) -> Status:
-            reports = _reports(info)
-            paused = (t for t in TAGS for one in reports if one["tags"][t]["state"] == "paused")
+            reports = _traits.reports(info)
+            tags = [(tag, one["tags"][tag]) for one in reports for tag in TAGS]
             return Status(
-                admitting, frozenset(paused), WeightsStatus.of([one["weights"] for one in reports])
+                admitting,
+                frozenset(tag for tag, stats in tags if stats["state"] == "paused"),
+                WeightsStatus.of([one["weights"] for one in reports]),
+                sum(stats["size_bytes"] for _, stats in tags),
             )
 
         return self._server_info(read)
@@ -138,48 +161,90 @@ class _Client(ABC):
         self._call("release_memory_occupation", tags=[*sorted(tags), *extra])
 
     def resume(self, tags: Collection[Tag]) -> None:
-        self._call("resume_memory_occupation", tags=sorted(tags))
+        # Where it is not safe to resume an active tag, no release has been allowed either.
+        if self._has_plugin or self._features.has_safe_control:
+            self._call("resume_memory_occupation", tags=sorted(tags))
 
     def serve(self) -> None:
         self.resume(TAGS)
         self._call("continue_generation")
 
     def begin_update(self) -> None:
-        self._command(_commands.BEGIN_PUSH)
+        if self._has_plugin and not self._gpus:
+            self._gpus = self._server_info(_traits.gpus)  # The pipeline is idle by now.
+        self._command("begin_push")
+        if not self._features.has_sessions:
+            return
+        fields = self._features.target_only["begin_weight_update"]
         try:
-            self._call("begin_weight_update", selector="target")
+            self._call("begin_weight_update", **fields)
         except EngineError as error:
             if self._has_plugin or isinstance(error, NoAnswerError):
                 raise
             self.cancel_update()  # A trainer that died may have left its session open.
-            self._call("begin_weight_update", selector="target")
+            self._call("begin_weight_update", **fields)
+
+    def try_bucket(self, bucket: Bucket) -> None:
+        self._command("try_bucket", payloads=_as_text(self._payloads(bucket)))
 
     def load(self, bucket: Bucket) -> None:
+        operation, payloads = "update_weights_from_tensor", self._payloads(bucket)
+        fields = self._bucket_fields(operation)
+        if self._replicas > 1:
+            self._command("load", payloads=_as_text(payloads), fields=fields)
+        else:
+            self._call(operation, serialized_named_tensors=payloads, **fields)
+
+    def join(self, group: Group) -> None:
+        if self._has_plugin:
+            options = {"backend": _buckets.BACKEND, "timeout": self._timeout * _RANKS_SHARE}
+            self._command("join", group=dataclasses.asdict(group), **options)
+            return
+        earlier, self._group = self._group, group
+        if earlier:
+            with contextlib.suppress(EngineError):  # The ranks may never have joined it.
+                self._call("destroy_weights_update_group", group_name=earlier.name)
         self._call(
-            "update_weights_from_tensor",
-            serialized_named_tensors=[_payload(bucket, handle) for (handle,) in bucket.handles],
-            load_format="flattened_bucket",
-            flush_cache=False,
-            selector="target",
+            "init_weights_update_group",
+            master_address=group.address,
+            master_port=group.port,
+            rank_offset=1,
+            world_size=group.size,
+            group_name=group.name,
+            backend=_buckets.BACKEND,
         )
 
+    def receive(self, group: Group, entries: Sequence[Entry]) -> None:
+        operation = "update_weights_from_distributed"
+        fields = self._bucket_fields(operation) | _buckets.broadcast_fields(entries)
+        fields["group_name"] = group.name
+        if self._has_plugin:
+            self._command("receive", fields=fields)
+        else:
+            self._call(operation, **fields)
+
     def end_update(self) -> Outcome | None:
+        if not self._features.has_sessions:
+            self._command("end_push")
+            self._flush_when_idle()
+            reports = [report["weights"] for report in self.reports()]
+            return Outcome.of(reports) if self._has_plugin else None
         message = self._call("end_weight_update")
         self._flush_when_idle()
         return self._outcome(message)
 
     def reload(self, folder: str) -> Outcome | None:
-        self._command(_commands.BEGIN_PUSH)
+        self._command("begin_push")
         request = {"model_path": folder, "load_format": "safetensors"}
         return self._outcome(self._call("update_weights_from_disk", **request))
 
     def commit(self, version: int) -> None:
         self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
-        self._command(_commands.COMMIT_PUSH, version)
+        self._command("commit_push", version=version)
 
     def cancel_update(self) -> None:
-        self._command(_commands.ABANDON_PUSH)
-        if not self._has_plugin:
+        self._command("abandon_push")
+        if self._features.has_sessions and not self._has_plugin:
             # It closes the session even when it complains that the update is incomplete.
             with contextlib.suppress(EngineError):
                 self._call("end_weight_update")
@@ -193,11 +258,27 @@ class _Client(ABC):
             return_logprob=True,
         )
 
-    def _command(self, name: str, value: int = 1) -> None:
-        if self._has_plugin and not all(
-            self._call("set_internal_state", server_args={name: value})
-        ):
-            raise EngineError(f"the plugin could not run {name}; the engine's log has the cause")
+    def _payloads(self, bucket: Bucket) -> list[bytes]:
+        gpus = self._gpus or [bucket.gpu] * len(bucket.handles)
+        return [
+            _buckets.payload(bucket.entries, handle, gpu)
+            for (handle,), gpu in zip(bucket.handles, gpus, strict=True)
+        ]
+
+    def _bucket_fields(self, operation: str) -> dict[str, Any]:
+        target_only = self._features.target_only.get(operation, {})
+        return {"load_format": "flattened_bucket", "flush_cache": False, **target_only}
+
+    def _command(self, name: str, **arguments: Any) -> None:
+        request = _commands.encode(name, **arguments)
+        if not self._has_plugin or all(self._call("set_internal_state", server_args=request)):
+            return
+        workers: dict[str, list[str]] = {}
+        for report in self.reports():
+            if cause := report["command_failure"]:
+                workers.setdefault(cause, []).append(report["worker"])
+        causes = "; ".join(f"{', '.join(names)}: {cause}" for cause, names in workers.items())
+        raise EngineError(f"{name} failed on {printable(causes) or 'a rank; its log says why'}")
 
     def _outcome(self, message: str) -> Outcome | None:
         try:
@@ -245,6 +326,8 @@ class EngineClient(_Client):
         # Engine has no method to pause with, so every call goes to its tokenizer manager.
         from sglang.srt.managers import io_struct
 
+        if operation == "update_weight_version" and not self._features.has_version_method:
+            return self._manager._update_weight_version_if_provided(fields["new_version"])
         request = getattr(io_struct, _OPERATIONS[operation][0])(**fields)
         reply = self._run(getattr(self._manager, operation)(request))
         if isinstance(reply, tuple) and not reply[0]:
@@ -257,9 +340,11 @@ class EngineClient(_Client):
             raise EngineError(f"flush_cache failed: {reply.message}")
 
     def _server_info(self, read: Callable[[_Info], T]) -> T:
+        from sglang.version import __version__
+
         states = self._run(self._manager.get_internal_state())
         # Each state starts with the server's arguments.
-        return read({**states[0], "internal_states": states})
+        return read({**states[0], "internal_states": states, "version": __version__})
 
     def _admits_requests(self) -> bool:
         return not self._manager.is_pause
@@ -273,15 +358,23 @@ class ServerClient(_Client):
 
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._timeout = server.timeout
         self._continued = False
 
     def _call(self, operation: str, **fields: Any) -> Any:
         if payloads := fields.get("serialized_named_tensors"):
-            fields["serialized_named_tensors"] = [base64.b64encode(p).decode() for p in payloads]
-        self._continued &= operation != "pause_generation"
+            fields["serialized_named_tensors"] = _as_text(payloads)
+        if operation == "pause_generation":
+            self._note_pause(True)
         reply = self._server.post(f"/{operation}", _OPERATIONS[operation][1], fields, admin=True)
-        self._continued |= operation == "continue_generation"
+        if operation == "continue_generation":
+            self._note_pause(False)
         return reply
+
+    def _note_pause(self, paused: bool) -> None:
+        self._continued = not paused
+        if not self._features.has_ready_route:
+            self._command("note_pause", paused=paused)
 
     def _flush_when_idle(self) -> None:
         query = {"timeout": self._server.timeout}
@@ -291,6 +384,8 @@ class ServerClient(_Client):
         return self._server.get("/server_info", read)
 
     def _admits_requests(self) -> bool:
+        if not self._features.has_ready_route:
+            return not any(report["paused"] for report in self.reports())
         # /ready also fails from a health check that met a release until the next health check.
         # So it is not asked once this client has told the server to continue.
         if self._continued:
@@ -307,53 +402,8 @@ class ServerClient(_Client):
         return self._server.post("/generate", read, request)
 
 
-def _reports(info: _Info) -> list[dict[str, Any]]:
-    replicas = [state.get("memory_saver") for state in info["internal_states"]]
-    if not all(replicas):
-        return []
-    # With attention data parallelism, every replica lists the same ranks.
-    return list({rank["worker"]: rank for each in replicas for rank in each["ranks"]}.values())
-
-
-def _traits(info: _Info) -> Traits:
-    return Traits(
-        ranks=info["tp_size"] * info["pp_size"],
-        verifies=bool(_reports(info)),
-        keep_obstacle=None
-        if info["enable_weights_cpu_backup"]
-        else "SGLang keeps released weights only with --enable-weights-cpu-backup",
-        release_obstacle=None
-        if info["enable_memory_saver"]
-        else "SGLang frees no memory unless it is started with --enable-memory-saver",
-        ipc_obstacle=None
-        if info["dp_size"] == 1
-        else "SGLang takes no tensors when dp_size > 1: start one replica for each, "
-        "or pass transport='disk'",
-    )
-
-
-def _payload(bucket: Bucket, handle: Handle) -> bytes:
-    """One rank's bucket, built only of what SGLang's unpickler admits and without importing it."""
-    import torch
-
-    from tms_integrations._torch import ipc
-
-    metadata = [
-        SimpleNamespace(
-            name=entry.name,
-            shape=torch.Size(entry.shape),
-            dtype=entry.dtype,
-            start_idx=entry.offset,
-            end_idx=entry.offset + entry.nbytes,
-            numel=entry.nbytes,
-        )
-        for entry in bucket.entries
-    ]
-    # SGLang accepts a UUID for the device, so the two processes may number GPUs differently.
-    tensor = ipc.SharedTensor(
-        ipc.rebuild_args(handle, torch.uint8, (handle.nbytes,), 0, bucket.gpu)
-    )
-    return pickle.dumps({"flattened_tensor": tensor, "metadata": metadata}, protocol=4)
+def _as_text(payloads: list[bytes]) -> list[str]:
+    return [base64.b64encode(payload).decode() for payload in payloads]
 
 
 def _completion(reply: _Info, request: Request) -> Completion:

@@ -22,7 +22,8 @@ from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
 from tests.engines.ranks.llama import Draft, LlamaRank
 from tms_integrations import torch_memory_saver as saver
 
-# The plugin's hook on this method stays. There is no forward pass to run under it.
+# The plugin's hooks on these methods stay. There is no forward pass, and `Rank` dispatches.
+scheduler.Scheduler.init_request_dispatcher = lambda self: None
 scheduler.Scheduler.run_batch = lambda self: None
 load_plugins()
 
@@ -43,9 +44,9 @@ def server_args(tp, pp, **others):
 class Rank(LlamaRank):
     logger_name = "tms_integrations.sglang"
 
-    def __init__(self, index, model_path, store, tp, pp):
-        args = server_args(tp, pp)
-        ranks = runtime_context.SpawnRanks(world_rank=index, gpu_id=0)
+    def __init__(self, index, model_path, store, tp, pp, dp=1, dp_rank=None):
+        args = server_args(tp, pp, dp_size=dp)
+        ranks = runtime_context.SpawnRanks(world_rank=index, dp_rank=dp_rank, gpu_id=0)
         runtime_context.publish(args, role="scheduler", ranks=ranks)
         nccl = "sglang.srt.distributed.device_communicators.pynccl.PyNcclCommunicator"
         with mock.patch("torch.cuda.is_available", return_value=False), mock.patch(nccl):
@@ -91,12 +92,17 @@ class Rank(LlamaRank):
             return bucket | {"flattened_tensor": bucket["flattened_tensor"].cpu()}
 
         target, draft = self._runner(self.model), self._runner(self.draft)
+        worker = SimpleNamespace(model_runner=target)
         self.busy = False
         updater = scheduler.SchedulerWeightUpdaterManager(
             tp_worker=SimpleNamespace(
                 model_runner=target,
                 weight_update_runners=lambda: [("target", target)],
                 deserialize_own_rank=deserialize,
+                init_weights_update_group=partial(TpModelWorker.init_weights_update_group, worker),
+                destroy_weights_update_group=partial(
+                    TpModelWorker.destroy_weights_update_group, worker
+                ),
             ),
             draft_worker=SimpleNamespace(weight_update_runners=lambda: [("draft", draft)]),
             memory_saver_adapter=adapter,
@@ -126,6 +132,7 @@ class Rank(LlamaRank):
             weight_updater=updater,
             internal_state=state,
             pp_group=runtime_context.get_parallel().pp_group,
+            tp_group=runtime_context.get_parallel().tp_group,
             rust_server=None,
             ipc_channels=SimpleNamespace(send_to_tokenizer=sender),
             mbs=[],
@@ -136,6 +143,7 @@ class Rank(LlamaRank):
             _flush_linker_ingress_batch=lambda: None,
             _request_dispatcher=lambda request: handlers[type(request)](request),
         )
+        made.init_request_dispatcher()
         return made
 
     def ingest(self, wire):
