@@ -1,11 +1,14 @@
 """What `status()` tells the doctor, for engines that exist only as package metadata."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.engines import check_releases
 from tms_integrations import sglang, vllm
+from tms_integrations._engines.plugin import patching
 
 GROUPS = ("sglang.srt.plugins", "vllm.general_plugins", "vllm.platform_plugins")
 ENGINES = {"sglang": (sglang, "1.0.1", "SGLANG_PLUGINS"), "vllm": (vllm, "0.35.0", "VLLM_PLUGINS")}
@@ -105,6 +108,30 @@ def test_torch_without_cuda_is_noticed(install, monkeypatch):
     install(vllm="0.35.0")
     monkeypatch.setattr(torch.version, "cuda", None)
     assert "CUDA" in install.status("vllm").reason
+
+
+class Core:
+    def answer(self):
+        return "its own"
+
+
+def test_a_patch_reaches_the_class_that_ray_has_made_for_an_actor(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setattr(Core, "answer", Core.answer)
+    actor = ray.remote(type("Actor", (Core,), {})).__ray_metadata__.modified_class
+    hooks = SimpleNamespace(hook=lambda original, core: f"{original(core)}, patched")
+    patching.apply({f"{__name__}:Core.answer": "hook"}, hooks)
+    assert actor().answer() == Core().answer() == "its own, patched"
+
+
+def test_the_release_check_names_what_a_source_lacks(tmp_path):
+    (tmp_path / "vllm/entrypoints").mkdir(parents=True)
+    (tmp_path / "vllm/entrypoints/api.py").write_text('@router.post(\n    "/sleep"\n)\n"/pause"')
+    (tmp_path / "vllm/v1/worker").mkdir(parents=True)
+    (tmp_path / "vllm/v1/worker/gpu_worker.py").write_text("class Worker:\n    def sleep(self): 0")
+    lacking = {name.split(":")[-1] for name in check_releases.missing("vllm", "0.24.0", tmp_path)}
+    assert {"/pause", "Worker.wake_up", "Worker.shutdown"} <= lacking
+    assert not {"/sleep", "Worker.sleep", "/release_kv_cache_memory"} & lacking
 
 
 def test_status_imports_no_engine(run_python):
