@@ -1,8 +1,10 @@
 """The plugin inside the real vLLM's worker, executor and server, with no model running."""
 
+import asyncio
 import dataclasses
 import logging
 import threading
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -351,6 +353,133 @@ def test_shutdown_gives_memory_back_and_another_engine_can_start(worker, saver):
     assert saver.stats()["kv_cache"].size_bytes == 0
     with start_worker()._maybe_get_memory_pool_context("kv_cache"):
         assert torch.empty(8, device="cuda").data_ptr() in allocator().pointer_to_data
+
+
+def make_executor(rpc, worker, **parallel):
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    executor = object.__new__(UniProcExecutor)
+    defaults = {"world_size": 1, "data_parallel_size": 1, "distributed_executor_backend": "uni"}
+    executor.parallel_config = SimpleNamespace(**defaults | parallel)
+    executor.model_config, executor.sleeping_tags = worker.model_config, set()
+    executor.collective_rpc = rpc
+    return executor
+
+
+def calls_to(worker):
+    def rpc(method, timeout=None, args=(), kwargs=None):
+        from vllm.v1.serial_utils import run_method
+
+        return [run_method(worker, method, args, kwargs or {})]
+
+    return rpc
+
+
+@pytest.fixture
+def replicas(worker):
+    """A server's front end over two replicas: the worker, and one whose hooks a test can fail."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core import EngineCore
+
+    cores = [object.__new__(EngineCore) for _ in range(2)]
+    other = mock.Mock()
+    for core, its_worker in zip(cores, (worker, other), strict=True):
+        core.model_executor = make_executor(calls_to(its_worker), worker)
+
+    async def call(utility, *args, engine):
+        return getattr(engine, utility)(*args)
+
+    def on_all(verb):
+        return mock.AsyncMock(
+            side_effect=lambda first, *_: [getattr(c.model_executor, verb)(first) for c in cores]
+        )
+
+    front = object.__new__(AsyncLLM)
+    front.vllm_config = SimpleNamespace(
+        model_config=worker.model_config, parallel_config=SimpleNamespace(data_parallel_size=2)
+    )
+    front.renderer, front.logger_manager = mock.AsyncMock(), None
+    front.engine_core = mock.Mock(core_engines=cores, _call_utility_async=call)
+    front.engine_core.sleep_async = on_all("sleep")
+    front.engine_core.wake_up_async = on_all("wake_up")
+    return front, other
+
+
+def test_no_replica_sleeps_or_wakes_unless_all_can(replicas, worker, saver):
+    front, other = replicas
+    other._memory_saver.reserve_backup.side_effect = [errors.BackupError("no room"), None]
+    other._memory_saver.take_memory.side_effect = [errors.OutOfMemoryError("no room"), None]
+    with pytest.raises(errors.MemorySaverError, match=r"not asleep.*no room"):
+        asyncio.run(front.sleep(1))
+    assert paused(saver) == set()
+    asyncio.run(front.sleep(1))
+    with pytest.raises(errors.MemorySaverError, match=r"stays asleep.*no room"):
+        asyncio.run(front.wake_up())
+    asyncio.run(front.wake_up(["weights", "a tag that makes vLLM ignore the call"]))
+    assert paused(saver) == TAGS
+    asyncio.run(front.wake_up())
+    assert paused(saver) == set() and worker.model.intact() == EVERYTHING
+    assert len(asyncio.run(front.collective_rpc("memory_saver_stats"))) == 2
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_failed_backup_keeps_to_the_steps_that_nccl_takes_together(
+    worker, saver, monkeypatch, tmp_path, awaited
+):
+    """An awaited engine has peers that it cannot ask. Else, the backup fails after its reserve."""
+    steps = []
+    worker.model_config.enable_nccl_comm_suspend = True
+    communicator = SimpleNamespace(
+        suspend=lambda: steps.append("suspend"), resume=lambda: steps.append("resume")
+    )
+    monkeypatch.setattr(
+        "vllm.distributed.parallel_state._apply_to_device_comms", lambda act: act(communicator)
+    )
+    if awaited:
+        executor = make_executor(calls_to(worker), worker, data_parallel_size=2)
+    else:
+        executor = make_executor(calls_to(worker), worker, world_size=2)
+        monkeypatch.setattr(worker._memory_saver, "reserve_backup", lambda level: None)
+    break_backups(monkeypatch, tmp_path)
+    with pytest.raises(errors.MemorySaverError, match="BackupError"):
+        executor.sleep(1)
+    assert steps == (["suspend"] if awaited else ["suspend", "resume"])
+    executor.wake_up()
+    assert steps == ["suspend", "resume"] and paused(saver) == set()
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_vllm_copies_our_variables_to_its_ray_actors(monkeypatch, switch):
+    from vllm.ray import ray_env
+
+    from tms_integrations.vllm import _plugin
+
+    monkeypatch.setattr(ray_env, "DEFAULT_ENV_VAR_PREFIXES", set())
+    monkeypatch.setattr(_plugin.patching, "apply", lambda *args: None)
+    monkeypatch.setenv("TMS_PLUGIN", switch)
+    _plugin.register.__wrapped__(plugin._SUPPORT)
+    assert "TMS_PLUGIN" in ray_env.get_env_vars_to_copy()
+
+
+def test_a_shrunk_segment_hides_no_memory_from_the_sizing_of_the_cache(worker):
+    from vllm.utils.mem_utils import MemorySnapshot
+
+    from tms_integrations.vllm._repairs import count_mapped_memory
+
+    def hidden(measure):
+        """What is in use, but that older releases count neither as tensors nor as outside torch."""
+        torch.cuda.empty_cache()
+        snapshot = MemorySnapshot(device="cuda:0", auto_measure=False)
+        measure(snapshot)
+        return snapshot.cuda_memory - snapshot.non_torch_memory - snapshot.torch_allocated
+
+    measures = MemorySnapshot.measure, partial(count_mapped_memory, MemorySnapshot.measure)
+    before = [hidden(measure) for measure in measures]
+    with worker._maybe_get_memory_pool_context("weights"):
+        torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+        worker.rest = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+    plain, repaired = (hidden(one) - old for one, old in zip(measures, before, strict=True))
+    assert plain >= 128 * MIB and repaired <= 0
 
 
 def test_the_servers_metrics_include_the_workers(worker):

@@ -9,9 +9,10 @@ from tms_integrations import _memory
 
 
 def count_mapped_memory(original: Callable[[Any], None], snapshot: Any) -> None:
-    """torch still counts the memory that our core has given back from its segments.
+    """torch still counts the whole of a segment that our core has shrunk.
 
-    vLLM would take as much off the memory outside torch, and make its KV cache too large by that.
+    vLLM would take the difference off the memory outside torch, and make its KV cache that much
+    too large.
     """
     original(snapshot)
     device = _memory.device_number(snapshot.device_)
