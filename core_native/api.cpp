@@ -13,6 +13,7 @@
 #include "transfer/compact.h"
 #include "transfer/locked_streams.h"
 #include "transfer/pause_resume.h"
+#include "transfer/upload.h"
 
 using namespace tmsi;
 
@@ -200,6 +201,12 @@ tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** 
 void tmsi_backup_end_lease(void* lease) {
   // A forked child has not inherited the pages, and may have mapped others in their place.
   if (!registry::forked()) delete static_cast<std::shared_ptr<char>*>(lease);
+}
+
+tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count,
+                               uint64_t destination, uint64_t staging) {
+  return unless_forked(
+      [&] { upload(registry::tag(tag), {chunks, chunks + count}, destination, staging); });
 }
 
 tmsi_status tmsi_set_nvrtc(const char* library) {

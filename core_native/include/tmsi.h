@@ -19,6 +19,8 @@ extern "C" {
 #define TMSI_MAX_TAGS 1024
 #define TMSI_MAX_TAG_BYTES 255
 #define TMSI_MAX_DEVICES 64
+#define TMSI_CHUNK_BYTES (2u << 20)
+#define TMSI_STAGING_BYTES (256u << 20)
 #define TMSI_CPU (-1)
 #define TMSI_NO_ZONE (-1) /* ordinary memory, which belongs to no tag */
 
@@ -139,6 +141,10 @@ TMSI_API tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count,
 TMSI_API tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination);
 TMSI_API tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** lease);
 TMSI_API void tmsi_backup_end_lease(void* lease);
+/* Copies chunks of a paused tag, which are given by their addresses, one after another to other
+ * memory of their GPU. `staging` is TMSI_STAGING_BYTES of that GPU's memory. */
+TMSI_API tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count,
+                                        uint64_t destination, uint64_t staging);
 
 /* Kernels. tmsi_warm loads them, so that no pause has to. Call it outside graph capture. */
 TMSI_API tmsi_status tmsi_set_nvrtc(const char* library);

@@ -48,9 +48,10 @@ struct Extent {
 struct ChunkRef {
   Extent* extent;
   size_t index;
+  Address shift = 0;  // added to the chunk's own address, to copy it to another place
 
   const Chunk& chunk() const { return extent->chunks[index]; }
-  Address address() const { return extent->chunk_address(index); }
+  Address address() const { return extent->chunk_address(index) + shift; }
 };
 
 // Each extent's host slot lies at the extent's own offset in one reservation of host pages. A

@@ -8,12 +8,13 @@ namespace tmsi {
 namespace {
 
 // The jobs that pack or unpack `chunks`. Their packed bytes lie from `start` as in the host slot.
-codec::Batch jobs(const Extent& extent, ChunkSet chunks, Address start) {
+codec::Batch jobs(const Extent& extent, ChunkSet chunks, Address shift, Address start) {
   codec::Batch batch{};
   size_t count = 0;
   for (size_t i = 0; i < kExtentChunks; ++i) {
     const Chunk& chunk = extent.chunks[i];
-    if (chunks[i]) batch.jobs[count++] = chunk.job(extent.chunk_address(i), start + chunk.offset);
+    if (!chunks[i]) continue;
+    batch.jobs[count++] = chunk.job(extent.chunk_address(i) + shift, start + chunk.offset);
   }
   return batch;
 }
@@ -23,14 +24,14 @@ codec::Batch jobs(const Extent& extent, ChunkSet chunks, Address start) {
 Pipeline::Pipeline(const LockedStreams& streams, size_t needed_bytes, bool background, Meter meter)
     : streams_(streams), device_(streams.device), background_(background), meter_(meter) {
   // Twice the staging, to leave room for page tables.
-  may_stage_ = needed_bytes == 0 ||
-               device_.memory->free_bytes() >= needed_bytes + 2 * kBulkStreams * kExtent;
+  may_stage_ =
+      needed_bytes == 0 || device_.memory->free_bytes() >= needed_bytes + 2 * TMSI_STAGING_BYTES;
 }
 
 bool Pipeline::has_staging() {
-  if (may_stage_ && !staging_) {
+  if (may_stage_ && !staging_address_) {
     try {
-      staging_.emplace(device_);
+      staging_address_ = staging_.emplace(device_).range.address;
     } catch (const Error& error) {
       if (error.status != TMSI_OUT_OF_MEMORY) throw;
       may_stage_ = false;
@@ -39,7 +40,7 @@ bool Pipeline::has_staging() {
   return may_stage_;
 }
 
-void Pipeline::add(Extent& extent, ChunkSet chunks) {
+void Pipeline::add(Extent& extent, ChunkSet chunks, Address shift) {
   ChunkSet bulk;
   for (size_t i = 0; i < kExtentChunks; ++i) {
     const Chunk& chunk = extent.chunks[i];
@@ -48,19 +49,20 @@ void Pipeline::add(Extent& extent, ChunkSet chunks) {
         (!chunk.packed() || has_staging())) {
       bulk.set(i);
     } else {
-      ring_.push_back({&extent, i});
+      ring_.push_back({&extent, i, shift});
     }
   }
-  if (bulk.any()) waiting_.push_back({&extent, bulk});
+  if (bulk.any()) waiting_.push_back({&extent, bulk, shift});
   feed();
 }
 
-void Pipeline::fill(const Extent& extent, ChunkSet chunks, unsigned char value) {
+void Pipeline::fill(const Extent& extent, ChunkSet chunks, unsigned char value, Address shift) {
   for (size_t first = 0; first < kExtentChunks; ++first) {
     size_t end = first;
     while (end < kExtentChunks && chunks[end]) ++end;
     if (end > first) {
-      streams_->fill(kFillStream, extent.chunk_address(first), value, (end - first) * kChunk);
+      streams_->fill(kFillStream, extent.chunk_address(first) + shift, value,
+                     (end - first) * kChunk);
     }
     first = end;
   }
@@ -69,27 +71,30 @@ void Pipeline::fill(const Extent& extent, ChunkSet chunks, unsigned char value) 
 void Pipeline::feed() {
   for (size_t stream = 0; stream < kBulkStreams && !waiting_.empty(); ++stream) {
     if (in_flight_[stream] > 0 && !streams_->idle(stream)) continue;
-    const auto [extent, chunks] = waiting_.front();
+    const Work work = waiting_.front();
     waiting_.pop_front();
-    meter_.advance(std::exchange(in_flight_[stream], chunks.count() * kChunk));
-    start(stream, *extent, chunks);
+    meter_.advance(std::exchange(in_flight_[stream], work.chunks.count() * kChunk));
+    start(stream, work);
   }
 }
 
 // Each stream owns an extent of the staging.
-void Pipeline::start(size_t stream, const Extent& extent, ChunkSet chunks) {
+void Pipeline::start(size_t stream, const Work& work) {
+  const Extent& extent = *work.extent;
   ChunkSet packed;
-  for (size_t i = 0; i < kExtentChunks; ++i) packed[i] = chunks[i] && extent.chunks[i].packed();
-  if (packed.none()) return copy(stream, extent, chunks, 0);
-  const Address staging = staging_->range.address + stream * kExtent;
-  const codec::Batch batch = jobs(extent, packed, staging);
+  for (size_t i = 0; i < kExtentChunks; ++i)
+    packed[i] = work.chunks[i] && extent.chunks[i].packed();
+  if (packed.none()) return copy(stream, work, 0);
+  const Address staging = staging_address_ + stream * kExtent;
+  const codec::Batch batch = jobs(extent, packed, work.shift, staging);
   if (streams_.direction == Direction::kSave) streams_->pack(stream, batch, packed.count());
-  copy(stream, extent, chunks, staging);
+  copy(stream, work, staging);
   if (streams_.direction == Direction::kRestore) streams_->unpack(stream, batch, packed.count());
 }
 
 // One copy for each run of chunks that is contiguous on the device and on the host.
-void Pipeline::copy(size_t stream, const Extent& extent, ChunkSet chunks, Address staging) {
+void Pipeline::copy(size_t stream, const Work& work, Address staging) {
+  const Extent& extent = *work.extent;
   Address start = 0;
   size_t offset = 0;
   size_t size = 0;
@@ -105,9 +110,10 @@ void Pipeline::copy(size_t stream, const Extent& extent, ChunkSet chunks, Addres
     }
   };
   for (size_t i = 0; i < kExtentChunks; ++i) {
-    if (!chunks[i]) continue;
+    if (!work.chunks[i]) continue;
     const Chunk& chunk = extent.chunks[i];
-    const Address on_device = chunk.packed() ? staging + chunk.offset : extent.chunk_address(i);
+    const Address on_device =
+        chunk.packed() ? staging + chunk.offset : extent.chunk_address(i) + work.shift;
     if (on_device != start + size || chunk.offset != offset + size) {
       flush();
       start = on_device;

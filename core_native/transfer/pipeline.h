@@ -18,12 +18,15 @@ class Pipeline {
   // Staging is taken only if it leaves `needed_bytes` of device memory free. tmsi.h explains
   // `background`.
   Pipeline(const LockedStreams& streams, size_t needed_bytes, bool background, Meter meter);
+  // Gives it TMSI_STAGING_BYTES of device memory, so that it takes none of its own.
+  void lend_staging(Address staging) { staging_address_ = staging; }
   ~Pipeline() { streams_.drain(); }
 
-  // Queues the stored chunks among `chunks`. Only one thread at a time may call any of these.
-  void add(Extent& extent, ChunkSet chunks);
+  // Queues the stored chunks among `chunks`. `shift` is added to their addresses on the device.
+  // Only one thread at a time may call any of these.
+  void add(Extent& extent, ChunkSet chunks, Address shift = 0);
   // Sets device memory to a value.
-  void fill(const Extent& extent, ChunkSet chunks, unsigned char value);
+  void fill(const Extent& extent, ChunkSet chunks, unsigned char value, Address shift = 0);
   // Gives each idle stream an extent. Call it between other steps, to keep the link busy.
   void feed();
   // Copies all that is left, and waits for it.
@@ -36,11 +39,17 @@ class Pipeline {
   static constexpr size_t kCopyEngineStreams = 2;
   static constexpr size_t kBulkStreams = 4;
   static constexpr size_t kFillStream = kBulkStreams;
-  static_assert(kFillStream < kStreams);
+  static_assert(kFillStream < kStreams && kBulkStreams * kExtent == TMSI_STAGING_BYTES);
+
+  struct Work {
+    const Extent* extent;
+    ChunkSet chunks;
+    Address shift;
+  };
 
   struct Staging {
     explicit Staging(Device& device)
-        : range(device, kBulkStreams * kExtent),
+        : range(device, TMSI_STAGING_BYTES),
           memory(device, range.size),
           mapping(memory, range.address) {}
     Reservation range;
@@ -49,8 +58,8 @@ class Pipeline {
   };
 
   bool has_staging();
-  void start(size_t stream, const Extent& extent, ChunkSet chunks);
-  void copy(size_t stream, const Extent& extent, ChunkSet chunks, Address staging);
+  void start(size_t stream, const Work& work);
+  void copy(size_t stream, const Work& work, Address staging);
 
   const LockedStreams& streams_;
   Device& device_;
@@ -58,7 +67,8 @@ class Pipeline {
   const Meter meter_;
   bool may_stage_;
   std::optional<Staging> staging_;
-  std::deque<std::pair<const Extent*, ChunkSet>> waiting_;
+  Address staging_address_ = 0;
+  std::deque<Work> waiting_;
   std::array<size_t, kBulkStreams> in_flight_{};  // bytes
   std::vector<ChunkRef> ring_;
 };

@@ -12,8 +12,11 @@
 namespace tmsi {
 namespace {
 
-// A chunk that would not shrink to this size is not worth the time that packing takes.
+// A chunk that would not shrink to this size is not worth the time that packing takes. The wide
+// form starts from 0.84, and an optimizer's state often lies above 0.9, so it has a limit of its
+// own.
 constexpr size_t kLargestPacked = kChunk * 9 / 10;
+constexpr size_t kLargestWide = kChunk * 98 / 100;
 
 // What an extent's backup is to hold. Chunks start as plain and in host memory; later steps refine
 // it.
@@ -55,7 +58,7 @@ void apply_survey(Chunk& chunk, const codec::Survey& found, const Device& device
   }
   // On the CPU, packing would be slower than writing the whole chunk to disk.
   const size_t packed = codec::packed_bytes(found.escapes, found.wide);
-  if (packed > kLargestPacked || device.is_cpu()) return;
+  if (packed > (found.wide ? kLargestWide : kLargestPacked) || device.is_cpu()) return;
   chunk.bytes = static_cast<uint32_t>(packed);
   chunk.base = static_cast<uint8_t>(found.base);
   chunk.wide = found.wide;

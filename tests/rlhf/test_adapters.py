@@ -101,6 +101,7 @@ def test_a_model_that_fsdp2_has_sharded_over_two_ranks_is_merged(run_python, tmp
         import os, torch
         from torch.distributed.fsdp import fully_shard
         from tests.rlhf.test_adapters import CONFIGS, trained
+        from tms_integrations import _memory
         from tms_integrations.rlhf import _sources
 
         torch.set_num_threads(1)
@@ -114,7 +115,8 @@ def test_a_model_that_fsdp2_has_sharded_over_two_ranks_is_merged(run_python, tmp
             fully_shard(layer.self_attn.q_proj), fully_shard(layer)
         fully_shard(model)
         model(torch.arange(8)[None])  # which leaves the root's parameters gathered
-        pushed = dict(_sources.readable(_sources.pairs_of(model), {{}}))
+        uploader = _memory.Uploader()
+        pushed = dict(_sources.readable(_sources.pairs_of(model, uploader), {{}}, uploader))
         assert pushed.keys() == expected.keys()
         assert all(torch.equal(pushed[name], expected[name]) for name in expected)
         torch.distributed.barrier()

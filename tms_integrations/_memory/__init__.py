@@ -30,5 +30,6 @@ from tms_integrations._memory.transfers import (
     watch_whole_process,
 )
 from tms_integrations._memory.unused import discardable_ranges
+from tms_integrations._memory.uploads import Uploader
 from tms_integrations._native.registry import Segment, paused_flag, segment_at, segments
 from tms_integrations._native.transfers import Options

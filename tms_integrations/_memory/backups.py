@@ -25,8 +25,7 @@ def read_backup(
     if not (segment.paused or also_retained):
         return None
 
-    reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    nbytes = reach * tensor.element_size()
+    nbytes = reach(tensor)
     view = transfers.view_backup(address, nbytes) if zero_copy else None
     if view is not None:
         raw = torch.frombuffer(view, dtype=torch.uint8)
@@ -35,6 +34,17 @@ def read_backup(
             raw = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         if not transfers.read_backup(address, nbytes, raw.data_ptr()):
             return None
+    return shaped_like(tensor, raw)
+
+
+def reach(tensor: torch.Tensor) -> int:
+    """The bytes from the start of a tensor's first value to the end of its last."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def shaped_like(tensor: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
+    """The tensor's values, given a copy of the bytes in its reach."""
     values = raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
     if tensor.is_neg():
         values = -values

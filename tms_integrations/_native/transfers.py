@@ -72,6 +72,13 @@ def read_backup(address: int, nbytes: int, destination: int) -> bool:
     return check(core().tmsi_backup_read(address, nbytes, destination), allow=abi.NO_BACKUP)
 
 
+def upload_backup(tag: str, chunks: Sequence[int], destination: int, staging: int) -> bool:
+    """Copy chunks from the backup to GPU memory. Returns False if any of them has no backup."""
+    listed = array(ctypes.c_uint64, chunks)
+    status = core().tmsi_backup_upload(tag_id(tag), *listed, destination, staging)
+    return check(status, allow=abi.NO_BACKUP)
+
+
 def view_backup(address: int, nbytes: int) -> Any:
     """A buffer that keeps the backup's pages mapped, or None if there can be no view."""
     view, lease = ctypes.c_void_p(), ctypes.c_void_p()

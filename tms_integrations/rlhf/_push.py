@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from tms_integrations import _memory
 from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import EngineError
 from tms_integrations.rlhf import _sources, _verdict
@@ -39,21 +40,22 @@ class Pusher:
         start = time.perf_counter()
         self.last_bytes = 0
         opened: list[Transport] = []
-        succeeded = False
+        succeeded, uploader = False, _memory.Uploader()
         try:
-            pairs = _sources.pairs_of(weights)
+            pairs = _sources.pairs_of(weights, uploader)
             sizes = _sources.sizes_of(pairs)
             for name, transport in self._transports.items():
                 opened.append(transport)
                 replicas = [replica for replica in self._replicas if replica.transport == name]
                 transport.open(Recipients(replicas, failures), sizes)
-            shapes, nbytes = self._stream(_sources.readable(pairs, self._shapes))
+            shapes, nbytes = self._stream(_sources.readable(pairs, self._shapes, uploader))
             self.last_bytes = nbytes
             version = 1 + max((replica.weights_version for replica in self._replicas), default=0)
             for transport in opened:
                 transport.finish(frozenset(shapes), version)
             succeeded = not failures
         finally:
+            uploader.close()
             self._clean_up(opened, succeeded)
         self._warn_of_unused([r for r in self._replicas if r.index not in failures])
         if succeeded:

@@ -1,5 +1,6 @@
 """Turns whatever a trainer hands over into named tensors that can be read right now."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -25,14 +26,15 @@ def check_source(weights: object) -> None:
         )
 
 
-def pairs_of(weights: Weights) -> Iterable[Any]:
+def pairs_of(weights: Weights, uploader: _memory.Uploader) -> Iterable[Any]:
     """The source's items, not yet checked. They come as a list if they all exist already."""
     source: Any = weights
     if callable(source) and not isinstance(source, torch.nn.Module):
         source = source()
     check_source(source)
     if isinstance(source, torch.nn.Module):
-        return _adapters.merged(source, distributed.checkpoint_tensors(source), _whole)
+        read = functools.partial(_whole, uploader)
+        return _adapters.merged(source, distributed.checkpoint_tensors(source), read)
     return list(source.items()) if isinstance(source, Mapping) else source
 
 
@@ -44,9 +46,13 @@ def sizes_of(pairs: Iterable[Any]) -> list[int] | None:
 
 
 def readable(
-    pairs: Iterable[Any], shapes: Mapping[str, torch.Size]
+    pairs: Iterable[Any], shapes: Mapping[str, torch.Size], uploader: _memory.Uploader
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Check each pair, also against the `shapes` of earlier pushes, and fetch its values."""
+    if isinstance(pairs, list):
+        tensors = (tensor for _, tensor in map(_checked, pairs))
+        shards = ((one, distributed.local_shard(one)) for one in tensors)
+        uploader.plan(whole if shard is None else shard for whole, shard in shards)
     seen = set()
     for name, tensor in map(_checked, pairs):
         if name in seen:
@@ -57,7 +63,7 @@ def readable(
                 f"{name!r} has the shape {tuple(tensor.shape)}, "
                 f"but the engine was given {tuple(shapes[name])} before"
             )
-        yield name, _whole(name, tensor)
+        yield name, _whole(uploader, name, tensor)
     if not seen:
         raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
 
@@ -78,26 +84,28 @@ def _checked(pair: Any) -> tuple[str, torch.Tensor]:
     return name, tensor
 
 
-def _whole(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _whole(uploader: _memory.Uploader, name: str, tensor: torch.Tensor) -> torch.Tensor:
     shard = distributed.local_shard(tensor)
-    return _values(name, tensor) if shard is None else _gathered(name, tensor, shard)
+    values = _values(uploader, name, tensor if shard is None else shard)
+    return values if shard is None else _gathered(tensor, values)
 
 
-def _gathered(name: str, tensor: Any, shard: torch.Tensor) -> torch.Tensor:
+def _gathered(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
     """The whole of a DTensor. This is a collective, so every rank of the mesh has to call it."""
     from torch.distributed.tensor import DTensor
 
     mesh = tensor.device_mesh
     with torch.no_grad():
-        # The shard may be paused, or offloaded to where the mesh's backend cannot read it.
-        shard = _values(name, shard).to(mesh.device_type)
+        shard = shard.to(mesh.device_type)  # It may lie where the mesh's backend cannot read it.
         live = DTensor.from_local(
             shard, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
         )
         return live.full_tensor()
 
 
-def _values(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _values(uploader: _memory.Uploader, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if (uploaded := uploader.read(tensor)) is not None:
+        return uploaded
     segment = _memory.segment_at(tensor.data_ptr()) if _memory.any_paused() else None
     if segment is None or not segment.paused:
         return tensor.detach()
