@@ -2,89 +2,25 @@
 
     python -m benchmarks.offload
 
-A Llama of 1.24B parameters trains in fp32 with fused AdamW and bf16 autocast. Each contender brings
-the trainer to the GPU, takes a step, and frees the GPU. No engine runs: the GPU is idle in between.
+Each contender brings a 1.24B fp32 AdamW trainer to the GPU, takes a step, and frees the GPU. No
+engine runs: the GPU is idle in between.
 """
 
 import argparse
 import gc
 import json
-import os
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import measure
+from benchmarks import measure, training
+from benchmarks.training import WARM_STEPS, NeverPaused, ToCpu, Trainer
 from tms_integrations import offload, torch_memory_saver
 
-WARM_STEPS = 2  # the first makes the optimizer's state, and pins host memory
 IDLE_SECONDS = 0.2
-
-
-class Trainer:
-    def __init__(self, layers: int, micro_batches: int) -> None:
-        config = LlamaConfig(
-            vocab_size=128256,
-            hidden_size=2048,
-            intermediate_size=8192,
-            num_hidden_layers=layers,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            tie_word_embeddings=True,
-            use_cache=False,
-        )
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            self.model = LlamaForCausalLM(config)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
-        self._shape = (micro_batches, 4, 1024)
-
-    def step(self) -> float:
-        for tokens in torch.randint(self.model.config.vocab_size, self._shape).cuda():
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = self.model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return float(loss.item())
-
-    def state_bytes(self) -> int:
-        moments = [one for state in self.optimizer.state.values() for one in state.values()]
-        return sum(one.nbytes for one in (*self.model.parameters(), *moments))
-
-
-class NeverPaused:
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-
-    def resume(self) -> None:
-        pass
-
-    def pause(self) -> None:
-        pass
-
-
-class ToCpu(NeverPaused):
-    """What verl does. torch pins the host tensors, and keeps their memory for the next step."""
-
-    def resume(self) -> None:
-        self._to("cuda")
-
-    def pause(self) -> None:
-        self._to("cpu")
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-
-    def _to(self, device: str) -> None:
-        self.trainer.model.to(device, non_blocking=True)
-        for state in self.trainer.optimizer.state.values():
-            for name, value in state.items():
-                state[name] = value.to(device, non_blocking=True)
 
 
 CONTENDERS: dict[str, Any] = {
@@ -123,10 +59,10 @@ def run(make_contender: Any, args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def report(results: dict[str, dict[str, Any]]) -> str:
+def report(results: dict[str, dict[str, Any]], link: dict[str, float]) -> str:
     base = results["never paused"]
     lines = [
-        f"{torch.cuda.get_device_name()}, {base['state bytes'] / 1e9:.2f} GB of state",
+        training.describe(base["state bytes"], link),
         "",
         "| | resume | train | pause | added to a step | host memory | left on the GPU | losses |",
         "|---" * 8 + "|",
@@ -149,23 +85,19 @@ def main() -> int:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--repeats", type=int, default=5, help="timed steps (default: 5)")
+    training.add_arguments(parser)
     parser.add_argument("--layers", type=int, default=16, help="16 make 1.24B parameters")
-    parser.add_argument("--micro-batches", type=int, default=4, help="of 4,096 tokens each")
-    parser.add_argument("--output", type=Path, help="a JSON file for every sample")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    training.make_deterministic()
 
     results = {}
     for name, make_contender in CONTENDERS.items():
         results[name] = run(make_contender, args)
         gc.collect()
         torch.cuda.empty_cache()
-    print(report(results), flush=True)
+    print(report(results, training.link_speeds()), flush=True)
     if args.output:
         args.output.write_text(json.dumps(results, indent=1), encoding="utf-8")
     return any(one["losses"] != results["never paused"]["losses"] for one in results.values())

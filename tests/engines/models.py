@@ -12,6 +12,15 @@ SHAPES = {
         "num_key_value_heads": 4,
         "initializer_range": 0.06,
     },
+    "1b": {
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
     "8b": {
         "vocab_size": 128256,
         "hidden_size": 4096,
@@ -24,14 +33,14 @@ SHAPES = {
 
 
 def write_llama(folder, size="tiny", seed=1):
-    """Returns the folder's name. The 8B shape gets no weights: load it with the dummy format."""
+    """Returns the folder's name. Only "tiny" gets weights: load others with the dummy format."""
     import tokenizers
     import torch
     import transformers
 
     shape = SHAPES[size]
     config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **shape)
-    if size == "8b":
+    if size != "tiny":
         config.save_pretrained(folder)
     else:
         with torch.random.fork_rng(devices=[]):
