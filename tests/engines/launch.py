@@ -5,6 +5,25 @@ They choose torch and Triton code paths, so the engines' optional kernel package
 
 import subprocess
 import sys
+from contextlib import suppress
+from importlib import metadata
+
+from tms_integrations._engines.plugin.support import release_of
+
+
+def _sglang_is_before(release):
+    with suppress(metadata.PackageNotFoundError):
+        return release_of(metadata.version("sglang")) < release
+    return False
+
+
+if _sglang_is_before((0, 5, 14)):
+    # Its prefill graphs need torch.compile, which takes long, and they lie outside the tags.
+    _SGLANG_GRAPHS = {"cuda_graph_max_bs": 2, "disable_piecewise_cuda_graph": True}
+    _SGLANG_COMPILER = {"TORCHDYNAMO_DISABLE": "1"}
+else:
+    _SGLANG_GRAPHS = {"cuda_graph_max_bs_decode": 2, "cuda_graph_bs_prefill": [32]}
+    _SGLANG_COMPILER = {}
 
 SGLANG_ARGS = {
     "enable_memory_saver": True,
@@ -21,8 +40,7 @@ SGLANG_ARGS = {
     "attention_backend": "triton",
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
-    "cuda_graph_max_bs_decode": 2,
-    "cuda_graph_bs_prefill": [32],
+    **_SGLANG_GRAPHS,
 }
 
 VLLM_ARGS = {
@@ -61,6 +79,7 @@ def sglang_environment(folder, python=sys.executable):
         "SGLANG_IS_FLASHINFER_AVAILABLE": "0",
         "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1",
+        **_SGLANG_COMPILER,
     }
 
 
