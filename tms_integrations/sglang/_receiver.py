@@ -47,7 +47,7 @@ class Receiver:
             group_name=self.group.name,
             backend=backend,
         )
-        with broadcasts.without_watchdog():
+        with self._telling_the_others(), broadcasts.without_watchdog():
             require_success(self._updater.init_weights_update_group(request))
         made = broadcasts.group_named(self.group.name)
         probe = torch.zeros(len(PROBE), dtype=torch.uint8)
@@ -89,14 +89,23 @@ class Receiver:
         timer.start()
         threading.Thread(target=watch, daemon=True).start()
         try:
-            yield channel
-            channel.require_open()
-        except Exception:
-            if not channel.closed:
-                with contextlib.suppress(RuntimeError):
-                    self._store.set(GIVEN_UP, "")
-                channel.close()
-            raise
+            with self._telling_the_others():
+                yield channel
+                channel.require_open()
         finally:
             over.set()
             timer.cancel()
+
+    @contextlib.contextmanager
+    def _telling_the_others(self) -> Iterator[None]:
+        """Give the group up if the block fails, so that no member waits for this rank."""
+        try:
+            yield
+        except Exception:
+            # Once the channel is closed, the others know, or the store may not answer.
+            if not (self._channel and self._channel.closed):
+                with contextlib.suppress(RuntimeError):
+                    self._store.set(GIVEN_UP, "")
+            if self._channel:
+                self._channel.close()
+            raise
