@@ -6,6 +6,7 @@ test_real_sglang.py and test_real_vllm.py check the same calls against the engin
 import base64
 import io
 import json
+import logging
 import pickle
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from tms_integrations._engines.client.protocol import PROBE
+from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.sglang._commands import decode, encode_reports
 
 ALL = {"weights", "kv_cache", "cuda_graph"}
@@ -37,17 +39,29 @@ class Refusal(Exception):
         self.status = status
 
 
+class _Models(torch.nn.Module):
+    """What the plugin's `WeightState` sees of a double. It has no parameter to put markers in."""
+
+    def __init__(self, engine):
+        super().__init__()
+        self.load_weights = engine.load_weights
+
+    def target(self):
+        return self
+
+    def replaceable(self):
+        return {}
+
+
 class Engine:
     """What the two have in common. A weight of None is undefined.
 
-    One that is made without weights takes every name. With `plugin`, it reports as ours does.
+    One that is made without weights takes every name. With `plugin`, ours follows its pushes.
     """
 
     def __init__(self, weights, ranks=1, plugin=True):
         self.plugin = plugin
-        self.version, self.label = 0, "default"
-        self.push = self.outcome = None  # push: the names that were loaded, and those that were not
-        self.half_loaded = set()
+        self.state, self.label = WeightState(_Models(self), logging.getLogger(__name__)), "default"
         self.finish_reason = "length"
         self.weights = {name: tensor.detach().cpu().clone() for name, tensor in weights.items()}
         self.shapes = {name: tensor.shape for name, tensor in weights.items()}
@@ -69,14 +83,8 @@ class Engine:
         self.before.get(route, lambda: None)()
         reply = getattr(self, route.replace("/", "_"))(**query, **body)
         if self.admitting:
-            undefined = any(tensor is None for tensor in self.weights.values())
-            if (
-                self.released
-                or undefined
-                or self.in_session
-                or self.stale_cache
-                or self.half_loaded
-            ):
+            report = self.weights_report()
+            if self.released or self.stale_cache or report["undefined"] or report["half_updated"]:
                 self.broken.append(f"admits requests after {route}")
         self.after.get(route, lambda: None)()
         return reply
@@ -99,6 +107,11 @@ class Engine:
             self.broken.append("wrote to released weights")
         self.stale_cache = "kv_cache" not in self.released
         self.let_go()
+        self.state.models.load_weights(pairs)
+        if self.holds_last_tensor:
+            self._held = pairs[-1]
+
+    def load_weights(self, pairs):
         for name, tensor in pairs:
             if self.shapes and name not in self.shapes:
                 self.unknown(name)
@@ -106,46 +119,30 @@ class Engine:
             if tensor.shape != self.shapes.get(name, tensor.shape):
                 raise Refusal(f"size mismatch for {name}")
             self.weights[name] = tensor.to("cpu", copy=True)
-            if self.push:
-                self.push[0].add(name)
-        if self.holds_last_tensor:
-            self._held = name, tensor
 
     def unknown(self, name):
-        if self.push:
-            self.push[1].add(name)
+        pass
 
     def command(self, name, version=None):
         if name == "commit_push":
-            self.version, self.half_loaded = version, set()
+            self.state.commit_push(version)
         elif name in ("begin_push", "abandon_push"):
             self.end_session()
-        if name != "status":
-            self.outcome = None
+            self.state.abandon_push()
         if name == "begin_push":
-            self.push = set(), set()
+            self.state.begin_push()
 
     def end_session(self):
         self.in_session = False
         self.let_go()
-        if self.push:
-            (loaded, unused), self.push = self.push, None
-            self.outcome = {
-                "loaded": len(loaded),
-                "unused": sorted(unused),
-                "not_repeated": sorted(self.half_loaded - loaded),
-                "failure": None,
-            }
-            self.half_loaded |= loaded
+        if self.state.in_push:
+            self.state.update_finished()
 
     def weights_report(self):
-        return {
-            "version": self.version,
+        report = self.state.report()
+        return report | {
             "undefined": [name for name, tensor in self.weights.items() if tensor is None],
-            "half_updated": bool(
-                self.in_session or self.half_loaded or (self.push and self.push[0])
-            ),
-            "push": self.outcome,
+            "half_updated": self.in_session or report["half_updated"],
         }
 
     def update_weight_version(self, new_version, abort_all_requests=False):
@@ -208,6 +205,8 @@ class SGLang(Engine):
                     assert bytes(probe[1].tolist()) == PROBE, "wrong bytes"
             except Exception as error:
                 self.command_failure = repr(error)
+        elif name == "join":
+            self.command_failure = "a double has no NCCL"
         else:
             self.command(name, **arguments)
         return [not self.command_failure]
@@ -296,7 +295,7 @@ class SGLang(Engine):
 
     def last_reply(self):
         reports = encode_reports([self.weights_report()] * self.ranks)
-        return {"success": True, "message": reports if self.outcome else "Success"}
+        return {"success": True, "message": reports if self.state.report()["push"] else "Success"}
 
     def update_weights_from_disk(self, model_path, load_format):
         self.load_folder(model_path)
@@ -333,8 +332,6 @@ class Vllm(Engine):
 
     def handle(self, route, query, body):
         """A call to the workers counts under its method's name."""
-        if route == "version":
-            return {"version": self.release}
         if route == "collective_rpc":
             route, body = body["method"], body["kwargs"]
             route = {"__dir__": "list_methods", "__getattr__": "read_attribute"}.get(route, route)
@@ -353,9 +350,7 @@ class Vllm(Engine):
         raise Refusal(reason, 500)
 
     def unknown(self, name):
-        if not self.push:
-            self.refuse(f"There is no module or parameter named {name!r}")
-        super().unknown(name)
+        self.refuse(f"There is no module or parameter named {name!r}")
 
     def list_methods(self):
         return ["memory_saver_command"] * self.plugin
@@ -381,6 +376,9 @@ class Vllm(Engine):
             assert not self.plugin or all(list(each) == [gpu] for each in handles)
             tensors = [rebuild_cuda_tensor(*next(iter(each.values()))) for each in handles]
             yield list(zip(info["names"], tensors, strict=True))
+
+    def version(self):
+        return {"version": self.release}
 
     def is_sleeping(self):
         return {"is_sleeping": not self.admitting}

@@ -72,7 +72,7 @@ def test_each_server_that_cannot_be_used_is_named(serve):
         {"bucket_size": 512},
         {"bucket_size": "large"},
         {"dtype": torch.int8},
-        {"transport": "nccl"},
+        {"transport": "rdma"},
         {"transport": "disk"},
     ],
     ids=str,

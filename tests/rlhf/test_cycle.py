@@ -32,6 +32,14 @@ def test_the_kv_cache_stays_released_during_the_push(engine):
     assert [released - {"cuda_graph"} for released in seen] == [{"kv_cache"}]
 
 
+def test_last_step_has_the_size_of_the_engines(serve, cpu_ipc):
+    rollout = Rollout([serve(SGLang({})).url, serve(SGLang({}, ranks=2)).url])
+    with rollout.step(make_weights(1)):
+        pass
+    sizes = [rollout.last_step[phase].bytes for phase in ("release engines", "resume engines")]
+    assert sizes == [3 * len(ALL) * 1000] * 2
+
+
 def test_the_source_is_read_when_the_block_ends(engine):
     latest = []
     with Rollout(engine.url).step(lambda: latest[-1]):
@@ -56,6 +64,13 @@ def test_a_step_that_never_pushes_serves_only_kept_weights(engine):
     with pytest.raises(RolloutError, match="before new weights are pushed"), rollout.step():
         pass
     assert not engine.admitting
+
+
+def test_a_step_that_drops_and_pushes_nothing_needs_no_transport(serve):
+    engine = serve(Vllm(make_weights(0), backend=None))
+    with Rollout(engine.url).step(keep_weights=True):
+        assert "weights" in engine.released
+    assert engine.admitting
 
 
 def test_a_push_to_a_serving_engine_drains_it_and_drops_its_cache(engine):
@@ -165,7 +180,9 @@ def test_running_requests_are_waited_for_or_aborted(serve, in_flight):
         (Vllm, {"insecure": False}, "VLLM_ALLOW_INSECURE_SERIALIZATION=1"),
     ],
 )
-def test_a_step_that_cannot_work_is_refused_before_anything_is_dropped(serve, kind, setup, remedy):
+def test_a_step_that_cannot_work_is_refused_before_anything_is_dropped(
+    serve, cpu_ipc, kind, setup, remedy
+):
     fit, unfit = serve(kind({})), serve(kind({}, **setup))
     with pytest.raises(RolloutError, match=remedy) as caught, Rollout([fit.url, unfit.url]).step():
         pytest.fail("the block ran")

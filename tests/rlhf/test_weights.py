@@ -5,6 +5,7 @@ import torch
 
 from tests.rlhf.doubles import assert_holds, make_weights
 from tms_integrations import PausedMemoryError
+from tms_integrations._engines.client.protocol import PROBE
 from tms_integrations.rlhf import Rollout
 from tms_integrations.rlhf._transports import buffers
 
@@ -24,13 +25,14 @@ def push(request, kind, serve, cpu_ipc, tmp_path):
 
 @pytest.fixture
 def peak(monkeypatch):
-    """A list whose maximum is the most bytes that buffers held at once."""
+    """A list whose maximum is the most bytes that buffers held at once, but for the trial."""
     made, totals, init = [], [], buffers.Buffer.__init__
 
     def record(buffer, *args):
         init(buffer, *args)
         made.append(buffer.bytes.untyped_storage())
-        totals.append(sum(storage.nbytes() for storage in made))
+        if buffer.nbytes > len(PROBE):
+            totals.append(sum(storage.nbytes() for storage in made))
 
     monkeypatch.setattr(buffers.Buffer, "__init__", record)
     yield totals

@@ -59,6 +59,10 @@ class TrainerState:
     def size_bytes(self) -> int:
         return sum(map(_memory.size_bytes, self.tags))
 
+    @property
+    def things(self) -> list[Thing]:
+        return list(self._things.values())
+
     def has(self, thing: object) -> bool:
         """Whether this module, optimizer or tensor was given to `offload()` under this tag."""
         return id(thing) in self._things

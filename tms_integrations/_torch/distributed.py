@@ -80,3 +80,8 @@ def copy_of_module(module: torch.nn.Module, copy_tensor: Callable[[Any], torch.T
         for name, one in module._parameters.items()
     }
     return twin
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group. Checked on torch 2.11 and 2.14."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -43,7 +43,7 @@ class Options:
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
         _check_choice("strict", strict, (True, False))
         _check_choice("in_flight", in_flight, ("wait", "abort"))
-        _check_choice("transport", transport, ("auto", "ipc", "disk"))
+        _check_choice("transport", transport, ("auto", "ipc", "nccl", "disk"))
         if dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"dtype is torch.bfloat16, float16, float32 or None, not {dtype!r}")
         bucket_bytes = _bucket_bytes(bucket_size)
@@ -57,6 +57,12 @@ class Options:
             raise ValueError("transport='disk' needs a checkpoint_dir")
         seconds = min(float(timeout), threading.TIMEOUT_MAX / 2)
         return cls(seconds, in_flight == "abort", bucket_bytes, dtype, transport, folder, strict)
+
+    def dtype_for(self, tensor: torch.Tensor) -> torch.dtype:
+        """The dtype in which `tensor` travels."""
+        # One-byte floats are quantized weights, which a cast would make meaningless.
+        castable = tensor.is_floating_point() and tensor.element_size() > 1
+        return self.dtype if self.dtype and castable else tensor.dtype
 
 
 def parse_tags(tags: Tag | Iterable[Tag] | None) -> frozenset[Tag]:

@@ -1,5 +1,6 @@
 """One pass over the trainer's weights, delivered to every replica by its transport."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
@@ -7,11 +8,12 @@ import torch
 
 from tms_integrations import _memory
 from tms_integrations._base.log import logger
-from tms_integrations._engines.client.protocol import EngineError
-from tms_integrations.rlhf import _sources, _verdict
+from tms_integrations.rlhf import _sharding, _sources, _verdict
+from tms_integrations.rlhf._crew import Crew
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._replica import Recipients, Replica, on_each
-from tms_integrations.rlhf._transports import TRANSPORTS, Transport
+from tms_integrations.rlhf._routes import Routes
+from tms_integrations.rlhf._transports import Transport
 
 
 class Pusher:
@@ -19,23 +21,19 @@ class Pusher:
 
     def __init__(self, replicas: Sequence[Replica], options: Options) -> None:
         self._replicas = replicas
-        self._dtype = options.dtype
-        used = {replica.transport for replica in replicas}
-        self._transports = {name: TRANSPORTS[name](options) for name in TRANSPORTS if name in used}
+        self._options = options
+        self.routes = Routes(options)
         self._shapes: dict[str, torch.Size] = {}
         self.last_bytes = 0
         self._warned_of: set[frozenset[str]] = set()
 
-    def check_can_push(self, replica: Replica) -> None:
-        if obstacle := self._transports[replica.transport].obstacle(replica.traits):
-            raise EngineError(obstacle)
-
     def push(
-        self, weights: _sources.Weights, failures: dict[int, Exception]
+        self, weights: _sources.Weights, crew: Crew, failures: dict[int, Exception]
     ) -> dict[int, Exception]:
         """Push to the replicas that are not in `failures`, and return it with their errors added.
 
-        An error of the source or of this process is raised.
+        An error of the source, of this process or of another in the crew is raised. Call this
+        inside `crew.together`.
         """
         start = time.perf_counter()
         self.last_bytes = 0
@@ -44,16 +42,22 @@ class Pusher:
         try:
             pairs = _sources.pairs_of(weights, uploader)
             sizes = _sources.sizes_of(pairs)
-            for name, transport in self._transports.items():
-                opened.append(transport)
-                replicas = [replica for replica in self._replicas if replica.transport == name]
-                transport.open(Recipients(replicas, failures), sizes)
-            shapes, nbytes = self._stream(_sources.readable(pairs, self._shapes, uploader))
+            pairs = _sharding.agreed(pairs, self._shapes, crew)
+            for name, replicas in self.routes.choose(self._replicas, crew, failures).items():
+                opened.append(self.routes.transports[name])
+                opened[-1].open(Recipients(replicas, failures), sizes)
+            crew.meet()  # No rank starts to gather unless all will.
+            tensors = _sources.readable(pairs, self._shapes, uploader)
+            shapes, nbytes = self._stream(tensors, opened, crew)
             self.last_bytes = nbytes
             version = 1 + max((replica.weights_version for replica in self._replicas), default=0)
             for transport in opened:
                 transport.finish(frozenset(shapes), version)
-            succeeded = not failures
+            succeeded = not any(crew.share(bool(failures)).values())
+        except Exception:
+            for transport in opened:
+                transport.wait()
+            raise
         finally:
             uploader.close()
             self._clean_up(opened, succeeded)
@@ -80,18 +84,30 @@ class Pusher:
             logger.warning("%s", _verdict.describe_unused(unused))
 
     def _stream(
-        self, tensors: Iterable[tuple[str, torch.Tensor]]
+        self,
+        tensors: Iterable[tuple[str, torch.Tensor]],
+        transports: Sequence[Transport],
+        crew: Crew,
     ) -> tuple[dict[str, torch.Size], int]:
-        # The source is read to its end even if no replica is left, because the trainer's other
-        # ranks wait for this one in their gathers.
+        # The source is read to its end even if no replica is left or a transport has failed,
+        # because the trainer's other ranks wait for this one in their gathers.
         shapes, total = {}, 0
-        for name, tensor in tensors:
-            # One-byte floats are quantized weights, which a cast would make meaningless.
-            castable = tensor.is_floating_point() and tensor.element_size() > 1
-            dtype = self._dtype if self._dtype and castable else tensor.dtype
-            for transport in self._transports.values():
-                transport.add(name, tensor, dtype)
-            shapes[name] = tensor.shape
-            total += tensor.numel() * dtype.itemsize
-            del tensor  # A gathered tensor is freed before the next one is gathered.
+        with contextlib.ExitStack() as afterwards:
+            for name, tensor in tensors:
+                try:
+                    for transport in transports:
+                        transport.add(name, tensor)
+                except Exception as error:
+                    if crew.alone:
+                        raise
+                    crew.give_up(error)
+                    afterwards.callback(_raise, error)
+                    transports = []
+                shapes[name] = tensor.shape
+                total += tensor.numel() * self._options.dtype_for(tensor).itemsize
+                del tensor  # A gathered tensor is freed before the next one is gathered.
         return shapes, total
+
+
+def _raise(error: Exception) -> None:
+    raise error

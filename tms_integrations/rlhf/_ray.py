@@ -51,6 +51,12 @@ class ActorClient:
         """Waits for the engine to start, and returns whether it runs on this host."""
         return bool(self._wait(self._actor._connect.remote(self._timeout)) == _host_identity())
 
+    def own_address(self) -> str:
+        """The address under which the cluster knows this host."""
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method.startswith("_"):
             raise AttributeError(method)

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import (
@@ -10,6 +11,8 @@ from tms_integrations._engines.client.protocol import (
     Bucket,
     Client,
     EngineError,
+    Entry,
+    Group,
     NoAnswerError,
     NotAllowedError,
     Outcome,
@@ -19,7 +22,17 @@ from tms_integrations._engines.client.protocol import (
 from tms_integrations.rlhf import _verdict
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._state import ReplicaState
-from tms_integrations.rlhf._threads import run_all
+from tms_integrations.rlhf._threads import Jobs
+
+LOOPBACK = "127.0.0.1"
+
+
+class Location(NamedTuple):
+    """Where an engine's front end runs. Some of its ranks may run elsewhere."""
+
+    on_this_host: bool
+    own_address: Callable[[], str] = lambda: LOOPBACK  # the trainer's, on the way to that engine
+    in_process: bool = False
 
 
 class Replica:
@@ -30,21 +43,15 @@ class Replica:
     """
 
     def __init__(
-        self,
-        index: int,
-        name: str,
-        client: Client,
-        options: Options,
-        transport: str,
-        in_process: bool,
+        self, index: int, name: str, client: Client, options: Options, location: Location
     ) -> None:
         self.index = index
         self.name = name
         self.client = client
-        self.transport = transport
-        self.in_process = in_process
+        self.location = location
         self.traits = client.describe()
         self.weights_version = 0
+        self.size_bytes: int | None = None  # what a release frees, if the engine tells
         self.unused_names: frozenset[str] = frozenset()  # in the last push that succeeded
         self.answers = True  # False after a call that got no answer, or that was interrupted
         self._options = options
@@ -72,6 +79,8 @@ class Replica:
         """Call while no push of ours is running."""
         self._updating = False
         if self.traits.verifies:
+            if not self.traits.gpus:  # A pipeline tells them only while it is idle.
+                self.traits = self.client.describe()
             self._adopt(self.client.status())
 
     def refresh_after_failure(self) -> None:
@@ -81,6 +90,7 @@ class Replica:
             self._adopt(status)
 
     def _adopt(self, status: Status) -> None:
+        self.size_bytes = status.size_bytes
         if status.weights is None:
             # Whoever stopped this engine may have dropped its weights, or half updated them.
             self._weights_valid = status.admitting
@@ -112,8 +122,7 @@ class Replica:
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
         keep_weights = keep_weights or not self.traits.verifies
         self._drain()
-        if self._update_left_open:
-            self.client.cancel_update()
+        self._close_stale_update()
         dropped = not keep_weights or self.traits.keep_obstacle
         if "weights" in tags and dropped:
             self._weights_valid = False
@@ -139,22 +148,48 @@ class Replica:
 
     def load(self, bucket: Bucket) -> None:
         self.client.load(bucket)
-        if not self.traits.verifies:
-            self._unverified_names.update(entry.name for entry in bucket.entries)
+        self._note_sent(entry.name for entry in bucket.entries)
+
+    @contextlib.contextmanager
+    def ready_to_join(self) -> Iterator[None]:
+        """The stages of a pipeline can join an NCCL group together only while they are idle."""
+        held = self._serving and self.traits.ranks > 1
+        if held:
+            self._drain()
+        self._close_stale_update()
+        try:
+            yield
+        except NoAnswerError:
+            held = False
+            raise
+        finally:
+            if held:
+                self._serve()
+
+    def receive(self, group: Group, entries: Sequence[Entry]) -> None:
+        self.client.receive(group, entries)
+        self._note_sent(entry.name for entry in entries)
 
     def end_update(self, names: Collection[str], version: int) -> None:
         self._accept(self.client.end_update(), names, version)
 
     def reload(self, folder: str, names: Collection[str], version: int) -> None:
         self._open_for_writing()
-        if not self.traits.verifies:
-            self._unverified_names.update(names)
+        self._note_sent(names)
         self._accept(self.client.reload(folder), names, version)
 
     def cancel_update(self) -> None:
         if self._updating:
             self._updating = False
             self.client.cancel_update()
+
+    def _close_stale_update(self) -> None:
+        if self._update_left_open:
+            self.client.cancel_update()
+
+    def _note_sent(self, names: Iterable[str]) -> None:
+        if not self.traits.verifies:
+            self._unverified_names.update(names)
 
     def _open_for_writing(self) -> None:
         self._drain()
@@ -217,13 +252,23 @@ class Recipients:
         return [replica for replica in self._replicas if replica.index not in self._failures]
 
     def attempt(self, work: Callable[[Replica], object]) -> None:
-        self._failures.update(on_each(self.live, work))
+        self.finish(start_on_each(self.live, work))
+
+    def finish(self, jobs: Jobs) -> None:
+        self._failures.update(jobs.finish())
 
 
 def on_each(replicas: Sequence[Replica], work: Callable[[Replica], object]) -> dict[int, Exception]:
-    """Do `work` on all replicas at once, and return the errors by index once all have ended.
+    """Do `work` on all replicas at once, and return the errors by index once all have ended."""
+    return start_on_each(replicas, work).finish()
 
-    Engines in this process are not thread-safe, so they take turns on the calling thread.
+
+def start_on_each(
+    replicas: Sequence[Replica], work: Callable[[Replica], object], *, background: bool = False
+) -> Jobs:
+    """With `background`, the calling thread is free until it calls `finish` on the result.
+
+    Engines in this process are not thread-safe, so they take turns on that thread, in `finish`.
     """
 
     def attempt(replica: Replica) -> None:
@@ -231,4 +276,5 @@ def on_each(replicas: Sequence[Replica], work: Callable[[Replica], object]) -> d
             work(replica)
 
     calls = {replica.index: functools.partial(attempt, replica) for replica in replicas}
-    return run_all(calls, here=[replica.index for replica in replicas if replica.in_process])
+    here = [replica.index for replica in replicas if replica.location.in_process]
+    return Jobs(calls, here if background else here or list(calls)[:1])

@@ -12,7 +12,8 @@ import torch
 from tms_integrations import settings
 from tms_integrations._engines.client.protocol import TAGS, Completion, EngineError, Tag
 from tms_integrations._offload import Offloaded, TrainerState, state_of
-from tms_integrations.rlhf import _requests, _sources
+from tms_integrations.rlhf import _requests, _sharding, _sources
+from tms_integrations.rlhf._crew import Crew, CrewError
 from tms_integrations.rlhf._options import Options, parse_tags
 from tms_integrations.rlhf._push import Pusher
 from tms_integrations.rlhf._replica import Replica, on_each
@@ -21,21 +22,24 @@ from tms_integrations.rlhf._sources import Weights
 from tms_integrations.rlhf._state import ReplicaState, RolloutError, note_states, report
 from tms_integrations.rlhf._timing import StepTimes
 
+_Failures = dict[int, Exception]  # by the index of the replica
+
 
 class Rollout:
     """Drives one engine, or several replicas at once, through the steps of colocated training.
 
     Args:
         engines: An `sgl.Engine`, a `vllm.LLM`, either server's URL or an `EngineActor`'s handle,
-            or a list of them. `None` on a trainer rank that drives no engine, but has to take
-            part in gathering DTensors.
+            or a list of them. `None` on a rank of a sharded trainer that drives no engine, but
+            has to make the same steps and pushes as the others.
         api_key: The servers' key.
         admin_api_key: SGLang's admin key, if it differs from `api_key`.
         timeout: Seconds to wait for a server or an actor to answer, and for requests to drain.
         in_flight: Whether running requests are waited for or aborted before a release or a push.
         bucket_size: How much travels at once: bytes, or text such as "512MiB".
         dtype: Cast floating-point weights to this on their way.
-        transport: "auto" is CUDA IPC for engines on this host, and "disk" for the others.
+        transport: "auto" takes the first of "ipc", "nccl" and "disk" that works for each engine.
+            With a `checkpoint_dir`, an engine on another host gets "disk".
         checkpoint_dir: For "disk": a folder that the engines see under the same path.
         strict: Make it an error, not a warning, if an engine has no use for a pushed tensor.
 
@@ -55,7 +59,7 @@ class Rollout:
         in_flight: Literal["wait", "abort"] = "wait",
         bucket_size: int | str = "512MiB",
         dtype: torch.dtype | None = None,
-        transport: Literal["auto", "ipc", "disk"] = "auto",
+        transport: Literal["auto", "ipc", "nccl", "disk"] = "auto",
         checkpoint_dir: str | os.PathLike[str] | None = None,
         strict: bool = False,
     ) -> None:
@@ -64,6 +68,7 @@ class Rollout:
         )
         self._replicas = connect_all(engines, options, api_key, admin_api_key)
         self._pusher = Pusher(self._replicas, options)
+        self._timeout = options.timeout
         self._lock = threading.RLock()
         self._last_step: StepTimes | None = None
 
@@ -91,7 +96,7 @@ class Rollout:
         """Give the GPU to the trainer for the block; then push `weights` and serve again.
 
         If the block raises, the engines stay released and the trainer active, and a later step
-        continues from there.
+        continues from there. The ranks of a sharded trainer go through each phase together.
 
         Args:
             weights: A source as for `update_weights`, which is read when the block ends. Without
@@ -104,34 +109,65 @@ class Rollout:
             A context manager.
 
         Raises:
-            RolloutError: A replica could not be released, updated or resumed.
+            RolloutError: A replica could not be released, updated or resumed, or another rank of
+                the trainer has failed.
             OutOfMemoryError, BackupError: The trainer could not be resumed, or paused.
         """
         if weights is not None:
             _sources.check_source(weights)
         state = None if trainer is None else state_of(trainer)
-        self._check("step", self._pusher.check_can_push)
-        times = self._last_step = StepTimes()
-        with times._timing("release engines"):
-            self.release_memory_occupation(keep_weights=keep_weights)
-        with self._noting_states():
-            if state is not None:
-                with times._timing("resume trainer") as phase:
-                    # Another rank's engine may still be releasing the same GPU.
-                    state.resume(timeout=settings.RESUME_TIMEOUT.get())
-                    phase.bytes = state.size_bytes
-            with times._timing("train"):
-                yield
+        crew = _sharding.crew_of_step(weights, state)
+        with self._together(crew):
+            self._try_transports(crew, keep_weights, weights is not None or not keep_weights)
+            times = self._last_step = StepTimes()
+            with times._timing("release engines") as phase:
+                self.release_memory_occupation(keep_weights=keep_weights)
+                phase.bytes = self._engine_bytes()
+                crew.meet()  # Another rank may drive the engine on this rank's GPU.
+            with self._noting_states():
+                if state is not None:
+                    with times._timing("resume trainer") as phase:
+                        # The ranks of a trainer that is not sharded do not wait for each other.
+                        state.resume(timeout=settings.RESUME_TIMEOUT.get())
+                        phase.bytes = state.size_bytes
+                        crew.meet()
+                with times._timing("train"):
+                    yield
+                    crew.meet()
+            self._hand_back(weights, state, crew, times)
+
+    def _try_transports(self, crew: Crew, keep_weights: bool, must_push: bool) -> None:
+        """Refuse a step that could not end, before any rank has released anything."""
+        failures: _Failures = {}
         with self._lock:
-            with self._pausing(state, times), times._timing("push") as phase:
+            self._check("step", lambda replica: replica.check_can_release(TAGS, keep_weights))
+            if must_push:
+                self._check("step", self._pusher.routes.check)
+            self._pusher.routes.choose(self._replicas, crew, failures)
+            if must_push:
+                self._report("step", failures)
+        crew.meet()
+
+    def _hand_back(
+        self, weights: Weights | None, trainer: TrainerState | None, crew: Crew, times: StepTimes
+    ) -> None:
+        with self._lock:
+            with self._pausing(trainer, times), times._timing("push") as phase:
                 failures = on_each(self._replicas, Replica.refresh)
                 if weights is not None:
-                    failures = self._push(weights, failures)
+                    with self._pushing(weights) as push:
+                        push(failures)
                     phase.bytes = self._pusher.last_bytes
-            with times._timing("resume engines"):
+            with times._timing("resume engines") as phase:
+                crew.meet()  # An engine needs the room that every rank has now made.
+                phase.bytes = self._engine_bytes()
                 ready = [replica for replica in self._replicas if replica.index not in failures]
                 failures |= on_each(ready, lambda replica: replica.resume(TAGS))
             self._report("step", failures)
+
+    def _engine_bytes(self) -> int | None:
+        sizes = [one.size_bytes for one in self._replicas if one.size_bytes is not None]
+        return sum(sizes) if sizes else None
 
     @contextlib.contextmanager
     def _pausing(self, trainer: TrainerState | None, times: StepTimes) -> Iterator[None]:
@@ -209,10 +245,9 @@ class Rollout:
                 undefined parameters. It stays out of service.
         """
         _sources.check_source(named_tensors)
-        with self._lock:
-            self._check("update_weights", self._pusher.check_can_push)
-            failures = on_each(self._replicas, Replica.refresh)
-            self._report("update_weights", self._push(named_tensors, failures))
+        with self._lock, self._pushing(named_tensors) as push:
+            self._check("update_weights", self._pusher.routes.check)
+            self._report("update_weights", push(on_each(self._replicas, Replica.refresh)))
 
     def generate(
         self, prompts: Iterable[Iterable[int]], *, max_new_tokens: int, n: int = 1, **sampling: Any
@@ -268,19 +303,37 @@ class Rollout:
             # A replica that was out of service already does not hold up the others.
             self._raise("generate", {i: e for i, e in failures.items() if self.states[i].serving})
 
-    def _push(self, weights: Weights, failures: dict[int, Exception]) -> dict[int, Exception]:
-        with self._noting_states():
+    @contextlib.contextmanager
+    def _pushing(self, weights: Weights) -> Iterator[Callable[[_Failures], _Failures]]:
+        """Yields the function that pushes. All ranks that hold a shard run the block together."""
+
+        def push(failures: _Failures) -> _Failures:
             try:
-                return self._pusher.push(weights, failures)
+                return self._pusher.push(source, crew, failures)
             except Exception:
                 self._refresh_after_failure(self._replicas)
                 raise
+
+        with self._noting_states():
+            source, crew = _sharding.crew_of_push(weights)
+            with self._together(crew):
+                yield push
+
+    @contextlib.contextmanager
+    def _together(self, crew: Crew) -> Iterator[None]:
+        try:
+            with crew.together(self._timeout):
+                yield
+        except CrewError as error:
+            error.states = self.states
+            note_states(error, self.states)
+            raise
 
     def _check(self, action: str, check: Callable[[Replica], None]) -> None:
         """Refuse before any replica has changed."""
         self._raise(action, on_each(self._replicas, check))
 
-    def _report(self, action: str, failures: dict[int, Exception]) -> None:
+    def _report(self, action: str, failures: _Failures) -> None:
         """Raise for `failures`, with the states that the engines have now."""
         if failures:
             self._refresh_after_failure([self._replicas[index] for index in failures])
@@ -289,7 +342,7 @@ class Rollout:
     def _refresh_after_failure(self, replicas: list[Replica]) -> None:
         on_each([each for each in replicas if each.answers], Replica.refresh_after_failure)
 
-    def _raise(self, action: str, failures: dict[int, Exception]) -> None:
+    def _raise(self, action: str, failures: _Failures) -> None:
         report(action, failures, [replica.name for replica in self._replicas], self.states)
 
     @contextlib.contextmanager

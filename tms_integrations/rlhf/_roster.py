@@ -8,9 +8,9 @@ from tms_integrations._engines.client.protocol import Client
 from tms_integrations.rlhf._connect import engine_client, server_client
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._ray import ActorClient, is_actor
-from tms_integrations.rlhf._replica import Replica
+from tms_integrations.rlhf._replica import Location, Replica
 from tms_integrations.rlhf._state import report
-from tms_integrations.rlhf._threads import run_all
+from tms_integrations.rlhf._threads import Jobs
 
 
 def connect_all(
@@ -47,7 +47,7 @@ def connect_all(
 
     work = {index: functools.partial(connect, index) for index in range(len(targets))}
     here = [index for index in work if not isinstance(targets[index], Server | ActorClient)]
-    report("connecting", run_all(work, here), names)
+    report("connecting", Jobs(work, here or [0]).finish(), names)
     return [replicas[index] for index in work]
 
 
@@ -55,11 +55,9 @@ def _connect(
     index: int, name: str, target: Server | ActorClient | Client, options: Options
 ) -> Replica:
     if isinstance(target, Server):
-        client, local, in_process = server_client(target), target.is_local(), False
+        client, location = server_client(target), Location(target.is_local(), target.own_address)
     elif isinstance(target, ActorClient):
-        client, local, in_process = cast(Client, target), target.connect(), False
+        client, location = cast(Client, target), Location(target.connect(), target.own_address)
     else:
-        client, local, in_process = target, True, True
-    automatic = "ipc" if local else "disk"
-    transport = automatic if options.transport == "auto" else options.transport
-    return Replica(index, name, client, options, transport, in_process)
+        client, location = target, Location(on_this_host=True, in_process=True)
+    return Replica(index, name, client, options, location)

@@ -58,14 +58,29 @@ def readable(
         if name in seen:
             raise ValueError(f"the weights hold {name!r} twice")
         seen.add(name)
-        if tensor.shape != shapes.get(name, tensor.shape):
-            raise ValueError(
-                f"{name!r} has the shape {tuple(tensor.shape)}, "
-                f"but the engine was given {tuple(shapes[name])} before"
-            )
+        _check_shape(name, tensor, shapes)
         yield name, _whole(uploader, name, tensor)
     if not seen:
         raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
+
+
+def check_readable(pairs: Iterable[Any], shapes: Mapping[str, torch.Size]) -> None:
+    """Raise what `readable` would for one of the tensors, but without gathering any."""
+    stats = functools.cache(_memory.stats)
+    for name, tensor in map(_checked, pairs):
+        _check_shape(name, tensor, shapes)
+        shard = distributed.local_shard(tensor)
+        local = tensor if shard is None else shard
+        if (tag := _paused_tag(local)) and stats()[tag].undefined:
+            _backup(name, local, tag)
+
+
+def _check_shape(name: str, tensor: torch.Tensor, shapes: Mapping[str, torch.Size]) -> None:
+    if tensor.shape != shapes.get(name, tensor.shape):
+        raise ValueError(
+            f"{name!r} has the shape {tuple(tensor.shape)}, "
+            f"but the engine was given {tuple(shapes[name])} before"
+        )
 
 
 def _checked(pair: Any) -> tuple[str, torch.Tensor]:
@@ -106,13 +121,20 @@ def _gathered(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
 def _values(uploader: _memory.Uploader, name: str, tensor: torch.Tensor) -> torch.Tensor:
     if (uploaded := uploader.read(tensor)) is not None:
         return uploaded
+    tag = _paused_tag(tensor)
+    return _backup(name, tensor, tag) if tag else tensor.detach()
+
+
+def _paused_tag(tensor: torch.Tensor) -> str | None:
     segment = _memory.segment_at(tensor.data_ptr()) if _memory.any_paused() else None
-    if segment is None or not segment.paused:
-        return tensor.detach()
+    return segment.tag if segment and segment.paused else None
+
+
+def _backup(name: str, tensor: torch.Tensor, tag: str) -> torch.Tensor:
     backup = torch_memory_saver.get_cpu_backup(tensor, zero_copy=True)
     if backup is None:
         raise PausedMemoryError(
-            f"{name!r} cannot be pushed: its tag {segment.tag!r} was paused without a backup. "
+            f"{name!r} cannot be pushed: its tag {tag!r} was paused without a backup. "
             "Give its region enable_cpu_backup=True, or push before pausing"
         )
     return backup

@@ -14,8 +14,8 @@ class Phase:
 
     Attributes:
         seconds: How long the caller waited for it.
-        bytes: What was pushed, or how much of the trainer's memory came or went. None for the
-            other phases.
+        bytes: What was pushed, or how much of the trainer's or the engines' memory came or went.
+            None for the other phases, and for engines without the plugin.
     """
 
     seconds: float = 0.0

@@ -88,6 +88,14 @@ class Server:
             return True
         return False
 
+    def own_address(self) -> str:
+        """The address of this host from which connections to the server come."""
+        try:
+            with socket.create_connection((self._host, self._port), self.timeout) as connection:
+                return str(connection.getsockname()[0])
+        except OSError as error:
+            raise NoAnswerError(f"{self.url} cannot be reached: {printable(str(error))}") from None
+
     def has_route(self, route: str, read: Callable[[Any], object]) -> bool:
         try:
             self.get(route, read)

@@ -202,7 +202,7 @@ class Client(Protocol):
     """One engine. A call that failed may have taken effect, and may be repeated either way."""
 
     def describe(self) -> Traits:
-        """Called once, before anything else."""
+        """Called before anything else, and again while the plugin has not told the GPUs."""
 
     def status(self) -> Status: ...
 

@@ -3,5 +3,11 @@
 from tms_integrations.rlhf._transports.base import Transport
 from tms_integrations.rlhf._transports.disk import DiskTransport
 from tms_integrations.rlhf._transports.ipc import IpcTransport
+from tms_integrations.rlhf._transports.nccl import NcclTransport
 
-TRANSPORTS: dict[str, type[Transport]] = {"ipc": IpcTransport, "disk": DiskTransport}
+# In the order in which "auto" tries them.
+TRANSPORTS: dict[str, type[Transport]] = {
+    "ipc": IpcTransport,
+    "nccl": NcclTransport,
+    "disk": DiskTransport,
+}

@@ -1,4 +1,4 @@
-"""The GPU buffers in which the IPC transport lends its buckets to the engines."""
+"""The GPU buffers in which buckets are filled, and lent to the engines."""
 
 import functools
 
@@ -40,13 +40,15 @@ class Buffer:
         self.bytes.untyped_storage().resize_(0)
 
 
-def default_device() -> torch.device:
-    if not torch.cuda.is_available():
-        raise RuntimeError(
-            "CUDA IPC needs a GPU in the trainer's process: "
-            "pass transport='disk' and a checkpoint_dir instead"
-        )
-    return torch.device("cuda", torch.cuda.current_device())
+def default_device() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def device_in_use() -> torch.device | None:
+    """None in a process that has not touched CUDA, because no GPU is its own."""
+    return (
+        None if torch.cuda.is_available() and not torch.cuda.is_initialized() else default_device()
+    )
 
 
 def wait_for_copies(device: torch.device) -> None:

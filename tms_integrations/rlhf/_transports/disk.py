@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 
 from tms_integrations._engines.client.protocol import Traits
+from tms_integrations.rlhf._crew import Crew
 from tms_integrations.rlhf._options import Options
-from tms_integrations.rlhf._replica import Recipients
+from tms_integrations.rlhf._replica import Recipients, Replica
 from tms_integrations.rlhf._transports.folders import PushFolder
 
-_NO_FOLDER = "it runs on another host: pass checkpoint_dir, a folder with one path on both hosts"
+_NO_FOLDER = "pass checkpoint_dir, a folder that the engine sees under the same path"
 
 
 class DiskTransport:
@@ -18,21 +19,27 @@ class DiskTransport:
 
     def __init__(self, options: Options) -> None:
         self._folder = PushFolder(options.checkpoint_dir or Path())
-        self._has_folder = options.checkpoint_dir is not None
-        self._shard_bytes = options.bucket_bytes
+        self._options = options
 
     def obstacle(self, traits: Traits) -> str | None:
-        return traits.disk_obstacle or (None if self._has_folder else _NO_FOLDER)
+        return traits.disk_obstacle or (None if self._options.checkpoint_dir else _NO_FOLDER)
+
+    def prepare(self, replicas: Sequence[Replica], crew: Crew) -> dict[int, Exception]:
+        return {}  # No engine can read a file without loading it.
 
     def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
         self._recipients = recipients
         self._shard: dict[str, torch.Tensor] = {}
         self._used = self._files = 0
-        self._folder.create()
+        if recipients.live:
+            self._folder.create()
 
-    def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        if not self._recipients.live:
+            return
+        dtype = self._options.dtype_for(tensor)
         nbytes = tensor.numel() * dtype.itemsize
-        if self._used + nbytes > self._shard_bytes:
+        if self._used + nbytes > self._options.bucket_bytes:
             self._write_shard()
         self._shard[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
         self._used += nbytes
@@ -54,6 +61,9 @@ class DiskTransport:
         # safetensors ignores the umask, and the server may run as another user.
         path.chmod(self._folder.path.stat().st_mode & 0o666)
         self._shard, self._used = {}, 0
+
+    def wait(self) -> None:
+        pass
 
     def close(self, succeeded: bool) -> None:
         self._shard = {}

@@ -1,86 +1,141 @@
 """Sends weights by CUDA IPC, one bucket after another, through a reused GPU buffer."""
 
-from collections.abc import Collection, Sequence
+import functools
+import time
+from collections.abc import Sequence
 
 import torch
 
-from tms_integrations._engines.client.protocol import Bucket, Entry, Traits
+from tms_integrations._engines.client.protocol import (
+    PROBE,
+    Bucket,
+    EngineError,
+    Entry,
+    Handle,
+    NoAnswerError,
+    Traits,
+)
+from tms_integrations.rlhf._crew import Crew
 from tms_integrations.rlhf._options import Options
-from tms_integrations.rlhf._replica import Recipients, Replica
+from tms_integrations.rlhf._replica import Recipients, Replica, on_each
 from tms_integrations.rlhf._transports import buffers
+from tms_integrations.rlhf._transports.buckets import NO_GPU, BucketTransport
+from tms_integrations.rlhf._transports.feeders import Feeders
 
-_ALIGNMENT = 256
-# torch frees a storage's handles by recursion, so thousands of them would overflow the stack.
-_MOST_ENTRIES = 512
+_PROBE_ENTRY = Entry("probe", torch.uint8, (len(PROBE),), 0)
+_CLOSING_SECONDS = 2  # An engine may answer a moment before its last rank has closed a handle.
+_REMEDY = (
+    "Each of the engine's ranks needs a rank of the trainer on its GPU, or on one that it has peer "
+    "access to. A sharded trainer's other ranks count if step() is given the module, its state "
+    "dict or the trainer"
+)
+_NOT_RETURNED = (
+    "the engine's ranks opened a trial bucket, but their closing it did not reach the trainer, so "
+    "every push would leak GPU memory. The two have to share /dev/shm: for containers, --ipc=host"
+)
 
 
-class IpcTransport:
+class IpcTransport(BucketTransport):
     """One buffer serves a whole push. Another is made only while an engine still reads the first.
 
-    A tensor larger than a bucket makes the buffer grow to its size.
+    Each feeder fills a buffer on its own GPU. Only handles go to the rank that drives an engine.
     """
 
     def __init__(self, options: Options) -> None:
-        self._limit = options.bucket_bytes
-        self._buffers: list[buffers.Buffer] = []  # the last is being filled
+        super().__init__(options)
+        self._own_options = options
+        self._buffers: list[buffers.Buffer] = []
         self._stranded: list[buffers.Buffer] = []  # lent in a push that failed
-        self._entries: list[Entry] = []
-        self._used = 0
+        self._tried: set[tuple[Replica, tuple[int, ...]]] = set()  # each with its feeders
 
     def obstacle(self, traits: Traits) -> str | None:
-        return traits.ipc_obstacle
+        return traits.ipc_obstacle or (None if buffers.default_device() else NO_GPU)
 
-    def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
-        self._recipients = recipients
-        self._device = buffers.default_device()
-        total = self._limit if sizes is None else sum(map(_aligned, sizes))
-        self._buffer_bytes = max(min(self._limit, total), _ALIGNMENT)
+    def prepare(self, replicas: Sequence[Replica], crew: Crew) -> dict[int, Exception]:
+        if device := buffers.default_device() if replicas else buffers.device_in_use():
+            self._device = device
+        gpu = device and buffers.gpu_uuid(device)
+        feeders = self._feeders = Feeders(replicas, crew, gpu, self._own_options)
+        self._options = feeders.options
+        errors: dict[int, Exception] = {
+            one.index: EngineError(f"it runs on another host. {_REMEDY}")
+            for one in replicas
+            if self._own_options.transport == "auto" and not self._may_be_near(one)
+        }
+        new = [one for one in replicas if (one, feeders.of[one]) not in self._tried]
+        # Only the plugin can read a bucket without loading it.
+        errors |= self._try([one for one in new if one.traits.verifies and one.index not in errors])
+        self._tried.update((one, feeders.of[one]) for one in new if one.index not in errors)
+        return errors
 
-    def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        nbytes = tensor.numel() * dtype.itemsize
-        if self._used + nbytes > self._buffer_bytes or len(self._entries) == _MOST_ENTRIES:
-            self._send_bucket()
-        if not self._recipients.live:
-            return
-        entry = Entry(name, dtype, tuple(tensor.shape), self._used)
-        if not self._entries:
-            self._choose_buffer(max(self._buffer_bytes, _aligned(entry.nbytes)))
-        place = self._buffers[-1].bytes[entry.offset : entry.offset + entry.nbytes]
-        place.view(dtype).view(entry.shape).copy_(tensor)
-        if tensor.is_cpu or tensor.device != self._device:
-            buffers.wait_for_copies(self._device)
-        self._entries.append(entry)
-        self._used = _aligned(entry.offset + entry.nbytes)
-
-    def finish(self, names: Collection[str], version: int) -> None:
-        self._send_bucket()
-        self._recipients.attempt(lambda replica: replica.end_update(names, version))
-
-    def _send_bucket(self) -> None:
-        if not self._entries:
-            return
-        # A handle that is never opened keeps its buffer alive, so the engines get ready first.
-        self._recipients.attempt(Replica.begin_update)
-        buckets = {replica: self._bucket_for(replica.traits) for replica in self._recipients.live}
-        self._recipients.attempt(lambda replica: replica.load(buckets[replica]))
-        self._next_bucket()
-
-    def _bucket_for(self, traits: Traits) -> Bucket:
-        """The filled bucket, with handles for one replica."""
-        buffers.wait_for_copies(self._device)
-        count = len(self._entries) if traits.handle_per_tensor else 1
-        return Bucket(
-            entries=tuple(self._entries),
-            handles=[self._buffers[-1].lend(count) for _ in range(traits.ranks)],
-            gpu=buffers.gpu_uuid(self._device),
-            host_gpus=buffers.host_gpu_uuids(),
+    def _may_be_near(self, replica: Replica) -> bool:
+        return replica.location.on_this_host or not self._feeders.gpus.isdisjoint(
+            replica.traits.gpus
         )
 
-    def _next_bucket(self) -> None:
-        for buffer in self._buffers:
+    def _try(self, replicas: Sequence[Replica]) -> dict[int, Exception]:
+        """Have every rank read `PROBE` from its feeder, and see that it gives the handle back."""
+        lent: list[buffers.Buffer] = []
+
+        def lend(count: int) -> list[Handle]:
+            lent.append(buffers.Buffer(len(PROBE), self._device))
+            lent[-1].bytes.copy_(torch.frombuffer(bytearray(PROBE), dtype=torch.uint8))
+            buffers.wait_for_copies(self._device)
+            return lent[-1].lend(count)
+
+        def read(replica: Replica) -> None:
+            try:
+                replica.client.try_bucket(self._bucket([_PROBE_ENTRY], handles[replica]))
+            except NoAnswerError:
+                raise
+            except EngineError as error:
+                raise EngineError(f"a trial bucket was not read: {error}. {_REMEDY}") from error
+
+        def is_back(was_read: bool) -> bool:
+            buffer = next(in_turn)
             buffer.recall()
-        self._entries.clear()
-        self._used = 0
+            while was_read and buffer.on_loan() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return not buffer.on_loan()
+
+        try:
+            handles = self._feeders.ask(dict.fromkeys(replicas, 1), lend)
+            errors = on_each(replicas, read)
+            in_turn, deadline = iter(lent), time.monotonic() + _CLOSING_SECONDS
+            back = self._feeders.ask({one: one.index not in errors for one in replicas}, is_back)
+        finally:
+            for buffer in lent:
+                buffer.free()
+            if lent:
+                torch.cuda.empty_cache()
+        leaks = {one.index: EngineError(_NOT_RETURNED) for one in replicas if not all(back[one])}
+        return leaks | errors
+
+    def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
+        super().open(recipients, sizes)
+        self._feeders.ask(dict.fromkeys(recipients.live, sizes), functools.partial(_same, sizes))
+
+    def _is_needed(self) -> bool:
+        return bool(self._recipients.live) or self._feeders.has_partners
+
+    def _send(self, entries: Sequence[Entry], buffer: buffers.Buffer) -> None:
+        def lend(order: tuple[Sequence[Entry], bool]) -> list[Handle]:
+            _same(entries, order[0])
+            return buffer.lend(len(entries) if order[1] else 1)
+
+        # A handle that is never opened keeps its buffer alive, so the engines get ready first.
+        self._recipients.attempt(Replica.begin_update)
+        orders = {one: (entries, one.traits.handle_per_tensor) for one in self._recipients.live}
+        handles = self._feeders.ask(orders, lend)
+        self._recipients.attempt(lambda one: one.load(self._bucket(entries, handles[one])))
+        self._feeders.ask({}, lambda _: None)  # The feeders wait here until the bucket is loaded.
+        buffer.recall()
+
+    def _bucket(self, entries: Sequence[Entry], handles: Sequence[Sequence[Handle]]) -> Bucket:
+        return Bucket(entries, handles, buffers.gpu_uuid(self._device), buffers.host_gpu_uuids())
+
+    def wait(self) -> None:
+        pass
 
     def close(self, succeeded: bool) -> None:
         """Give the memory back.
@@ -88,7 +143,10 @@ class IpcTransport:
         After a failure, an engine that did not answer may yet read its bucket, or may never open
         it. That buffer is freed when a later push has succeeded.
         """
-        self._next_bucket()
+        for buffer in self._buffers:
+            buffer.recall()
+        if not self._buffers:
+            return
         if succeeded:
             while self._stranded:
                 self._stranded.pop().free()
@@ -98,15 +156,14 @@ class IpcTransport:
         self._stranded += [] if succeeded else lent
         self._buffers.clear()
 
-    def _choose_buffer(self, nbytes: int) -> None:
+    def _free_buffer(self, nbytes: int) -> buffers.Buffer:
         lent = [buffer for buffer in self._buffers if buffer.on_loan()]
         for buffer in self._buffers:
             if buffer not in lent and buffer.nbytes >= nbytes:
-                self._buffers.remove(buffer)
-                self._buffers.append(buffer)
-                return
+                return buffer
         self._free_idle(keep=lent)
         self._buffers.append(buffers.Buffer(nbytes, self._device))
+        return self._buffers[-1]
 
     def _free_idle(self, keep: list[buffers.Buffer]) -> None:
         for buffer in self._buffers:
@@ -116,5 +173,9 @@ class IpcTransport:
         torch.cuda.empty_cache()
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+def _same(ours: object, theirs: object) -> None:
+    if ours != theirs:
+        raise ValueError(
+            "the ranks of a sharded trainer have to push the same tensors in the same order, "
+            "because each fills the buckets for the engine's rank on its GPU"
+        )
