@@ -2,14 +2,12 @@
 
 import os
 import sys
-import tempfile
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from tests.conftest import python_environment
-from tests.rlhf import doubles
+from tests.rlhf import doubles, local_ray
 from tests.rlhf.doubles import assert_holds, make_weights
 from tms_integrations.rlhf import EngineActor, Rollout, RolloutError, _ray
 
@@ -86,28 +84,8 @@ class Actor(EngineActor):
 
 @pytest.fixture(scope="module")
 def ray():
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        # Without these, Ray finds its address through a public one, and reports usage.
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
-        patch.setenv("RAY_JEMALLOC_LIB_PATH", "")  # it cannot load beside the fake driver
-        patch.setenv("HOME", folder)  # Ray saves a token there
-        patch.setenv("PYTHONPATH", python_environment()["PYTHONPATH"])
-        ray = pytest.importorskip("ray")
-        # The API server asks cloud metadata services where it runs, even with reporting off.
-        patch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
-        ray.init(
-            address="local",
-            num_cpus=1,
-            num_gpus=0,
-            include_dashboard=False,
-            object_store_memory=80 << 20,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
-        )
+    with local_ray.running() as ray:
         yield ray
-        ray.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -161,3 +139,49 @@ def test_a_slow_actor_and_a_dead_one(ray, actors):
 def test_another_kind_of_actor_is_refused(ray):
     with pytest.raises(TypeError, match="not an EngineActor"):
         Rollout(ray.remote(num_cpus=0)(type("Other", (), {})).remote())
+
+
+class Sampler(LLM):
+    """Takes any weights. Each log-probability that it gives is their sum."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.double.weights, self.double.shapes = {}, {}
+
+    def generate(self, prompts, sampling, use_tqdm):
+        assert not self.double.broken
+        total = sum(float(one.double().sum()) for one in self.double.weights.values())
+        return [SimpleNamespace(outputs=self._sample(sampling, total)) for _ in prompts]
+
+    def _sample(self, sampling, logprob):
+        outputs = []
+        for token in range(48, 48 + sampling["n"]):  # Some are digits.
+            count, step = sampling["max_tokens"], {token: SimpleNamespace(logprob=logprob)}
+            fields = {"token_ids": [token] * count, "logprobs": [step] * count}
+            outputs.append(SimpleNamespace(**fields, finish_reason="length"))
+        return outputs
+
+
+def test_the_example_pushes_each_step_to_both_replicas(ray, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    import ray_fsdp2 as example
+
+    class Trainer(example.Trainer):
+        def step(self, samples):
+            """In place of the gap: how far the replicas' sums are from that of the last push."""
+            pushed = vars(self).get("pushed", 0.0)
+            gap = max(abs(prompt[0].logprobs[0] - pushed) for prompt in samples)
+            super().step(samples)
+            self.trainer.resume()
+            whole = [one.full_tensor().bfloat16() for one in self.model.state_dict().values()]
+            self.trainer.pause()
+            self.pushed = sum(float(one.double().sum()) for one in whole)
+            return [(self.pushed, gap)]
+
+    monkeypatch.setattr(example, "Trainer", Trainer)
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    monkeypatch.setattr(example.task, "RANDOM_SHAPE", example.task.RANDOM_SHAPE | shape)
+    path = example.task.write_random_model(str(tmp_path / "model"))
+    steps = example.train(Sampler, path, 3, 1e-2, gpus_per_bundle=0, checkpoint_dir=tmp_path)
+    sums, gaps = zip(*steps, strict=True)
+    assert len(set(sums)) == 3 and max(gaps) < 1e-6
