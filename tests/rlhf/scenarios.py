@@ -6,6 +6,7 @@ a checkpoint.
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import re
@@ -14,8 +15,11 @@ import subprocess
 import sys
 import time
 import traceback
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +28,7 @@ from safetensors.torch import load_file
 
 from tests.engines import launch, rigging, servers
 from tests.engines.models import write_llama
+from tests.rlhf import gpus
 from tms_integrations import cli
 from tms_integrations import torch_memory_saver as saver
 from tms_integrations.rlhf import Rollout, RolloutError
@@ -31,6 +36,7 @@ from tms_integrations.rlhf import Rollout, RolloutError
 BUCKET = 16 << 20
 IPC = {"weight_transfer_config": {"backend": "ipc"}}
 INSECURE = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 PROMPT = list(range(100, 164))  # It fills blocks of the prefix cache, so a stale one would show.
 PART = "model.layers.3.self_attn.k_proj.weight"
 
@@ -41,6 +47,7 @@ SERVERS = {
     "sglang_server": {"enable_metrics": True},
     "sglang_tensor_parallel": _SGLANG_RANKS | {"tp_size": 2, "enable_metrics": True},
     "sglang_pipeline": _SGLANG_RANKS | {"pp_size": 2, "enable_metrics": True},
+    "sglang_data_parallel": {"dp_size": 2, "enable_metrics": True},
     "sglang_rust": {"skip_tokenizer_init": None},
     "sglang_speculative": {
         "enable_metrics": True,
@@ -53,6 +60,8 @@ SERVERS = {
     "vllm_server": IPC,
     "vllm_tensor_parallel": IPC | _VLLM_RANKS | {"tensor_parallel_size": 2},
     "vllm_pipeline": IPC | _VLLM_RANKS | {"pipeline_parallel_size": 2},
+    "vllm_data_parallel": IPC
+    | {"data_parallel_size": 2, "api_server_count": 1, "data_parallel_address": "127.0.0.1"},
     "vllm_speculative": IPC
     | {
         "speculative_config": {
@@ -65,13 +74,25 @@ SERVERS = {
 }
 # SGLang's Rust front end hides the plugin's report, so no push through it can be verified.
 UNVERIFIED = ("push_to_a_serving", "failed_resume", "generate", "aborted_request")
+# The other checks judge an engine by one request, which reaches only one data-parallel replica.
+DATA_PARALLEL = ("each_data_parallel", "released_engine", "source_that_breaks", "sharded", "nccl")
 SETTINGS = ["sglang_engine", "sglang_in_event_loop", "vllm_engine", "vllm_inline", *SERVERS]
+_STARTED = time.monotonic()
+
+
+def progress(text):
+    print(f"[{time.monotonic() - _STARTED:.0f} s] {text}", flush=True)
+
+
+def assert_same(output, expected):
+    assert output.token_ids == expected.token_ids, (output, expected)
+    assert output.logprobs == pytest.approx(expected.logprobs, abs=1e-4), (output, expected)
 
 
 @contextlib.contextmanager
 def start(setting, model, folder):
     """Yields an engine, or a server."""
-    os.environ.update(rigging.environment(folder))
+    os.environ.update(rigging.environment(folder, one_gpu=gpus.only_one()) | NCCL_ON_LOOPBACK)
     sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
     if setting in ("sglang_engine", "sglang_in_event_loop"):
         os.environ.update(launch.sglang_environment(folder))
@@ -111,6 +132,7 @@ class Scenarios:
         self.engine, self.setting, self.folder = engine, setting, folder
         self.model, self.is_server = model, isinstance(engine, servers.Server)
         self.draft = engine.draft_checksum() if setting.endswith("speculative") else None
+        self.contexts = self.engine_contexts()
         self.rollout = self.connect()
         self.weights = [load_file(f"{model}/model.safetensors", device="cuda")]
         self.weights.append({name: tensor.flip(0) for name, tensor in self.weights[0].items()})
@@ -129,9 +151,22 @@ class Scenarios:
         return self.rollout.generate([PROMPT], max_new_tokens=8, temperature=0, ignore_eos=True)
 
     def expect(self, index):
-        (output,), (expected,) = self.output(), self.outputs[index]
-        assert output.token_ids == expected.token_ids, (output, expected)
-        assert output.logprobs == pytest.approx(expected.logprobs, abs=1e-4), (output, expected)
+        assert_same(*self.output(), *self.outputs[index])
+
+    def engine_contexts(self):
+        return self.is_server and gpus.contexts([one.pid for one in self.engine.processes()])
+
+    def tokens_of_replica(self, rank):
+        if self.setting.startswith("sglang"):
+            return self.engine.complete(PROMPT, 8)  # Its replicas take turns.
+        body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        request = urllib.request.Request(
+            f"{self.engine.url}/v1/completions",
+            json.dumps(body | {"return_token_ids": True}).encode(),
+            {"Content-Type": "application/json", "X-data-parallel-rank": str(rank)},
+        )
+        with self.engine._http.open(request, timeout=60) as reply:
+            return json.load(reply)["choices"][0]["token_ids"]
 
     def step(self, weights, **options):
         with self.rollout.step(weights, **options):
@@ -343,7 +378,67 @@ class Scenarios:
         assert aborted and all(len(one.logprobs) == len(one.token_ids) < 900 for one in aborted)
         self.expect(0)
 
+    def check_a_step_through_the_disk(self):
+        with self.connect(transport="disk", checkpoint_dir=self.folder).step(self.weights[1]):
+            pass
+        self.expect(1)
+
+    def check_a_running_request_is_finished_first(self):
+        if not self.is_server:
+            return
+        with ThreadPoolExecutor() as threads:
+            count = 1000 if self.setting.endswith("server") else 100
+            request = threads.submit(self.engine.complete, [5, 6, 7], count)
+            time.sleep(0.15)
+            with self.rollout.step(self.weights[0]):
+                assert len(request.result(timeout=30)) == count
+        self.expect(0)
+
+    def check_each_data_parallel_replica_gets_the_weights(self):
+        if not self.setting.endswith("data_parallel"):
+            return
+        assert len(self.rollout._replicas[0].traits.gpus) == 2
+        for index, push in ((0, self.step), (1, self.rollout.update_weights), (0, self.step)):
+            push(self.weights[index])
+            for rank in (0, 1):
+                assert self.tokens_of_replica(rank) == self.outputs[index][0].token_ids, rank
+        progress(self.rollout.last_step)
+
+    def check_a_sharded_trainer_feeds_each_rank(self):
+        if not self.setting.endswith(("tensor_parallel", "data_parallel")):
+            return
+        self.rollout.update_weights(self.weights[0])
+        with ThreadPoolExecutor() as threads:
+
+            def run(rank):
+                arguments = [str(rank), self.engine.url, self.model, self.folder]
+                command = [sys.executable, "-m", "tests.rlhf.fsdp_trainer", *arguments]
+                key = f"{self.engine.api_key or ''}\n"
+                return subprocess.run(command, input=key, text=True, timeout=150).returncode
+
+            assert list(threads.map(run, (0, 1))) == [0, 0]
+        self.expect(1)
+
+    def check_no_push_has_opened_a_context_on_another_gpu(self):
+        assert self.engine_contexts() == self.contexts
+
+    def check_a_step_through_nccl(self):
+        """nccl_scenario.py has replicas of one rank. A vLLM that takes IPC takes no NCCL."""
+        if not (self.setting.startswith("sglang") and self.setting.endswith(("parallel", "line"))):
+            return
+        if torch.cuda.device_count() == 2:
+            return  # No GPU is left for the trainer.
+        with mock.patch.dict(os.environ), torch.cuda.device(0 if gpus.only_one() else 2):
+            if gpus.only_one():
+                rigging.own_nccl_host()
+            rollout = self.connect(transport="nccl")
+            for index in (0, 1):
+                with rollout.step(self.weights[index]):
+                    pass
+                self.expect(index)
+
     def check_the_engines_own_routes_tell_of_undefined_weights(self):
+        """This comes last, because the engine's own reload also overwrites a draft model."""
         if not self.is_server or self.setting == "vllm_speculative":
             return
 
@@ -362,40 +457,37 @@ class Scenarios:
         self.engine.load_weights(self.model)
         assert not self.engine.stats()["weights"]["undefined"] and valid() == {"1"}
 
-    def check_a_step_through_the_disk(self):
-        with self.connect(transport="disk", checkpoint_dir=self.folder).step(self.weights[1]):
-            pass
-        self.expect(1)
 
-    def check_a_running_request_is_finished_first(self):
-        if not self.is_server:
-            return
-        with ThreadPoolExecutor() as threads:
-            count = 1000 if self.setting.endswith("server") else 100
-            request = threads.submit(self.engine.complete, [5, 6, 7], count)
-            time.sleep(0.15)
-            with self.rollout.step(self.weights[0]):
-                assert len(request.result(timeout=30)) == count
-        self.expect(0)
+def expect_a_refusal(server):
+    """The stages of a pipeline cannot be kept in step before SGLang 1.0."""
+    rollout, tokens = Rollout(server.url, api_key=server.api_key), server.generate()
+    with pytest.raises(RolloutError, match="pipeline"), rollout.step({"w": torch.ones(1)}):
+        pytest.fail("the block ran")
+    assert server.generate() == tokens
+    progress("all scenarios passed: the step was refused")
 
 
 def main(setting, folder, *only):
     """`only` holds parts of the names of the checks to run. By default, all are run."""
-    only = only or (UNVERIFIED if setting == "sglang_rust" else ("check_",))
+    subsets = {"rust": UNVERIFIED, "data_parallel": DATA_PARALLEL}
+    only = only or subsets.get(setting.partition("_")[2], ("check_",))
     logging.basicConfig()
     logging.getLogger("tms_integrations").setLevel(logging.INFO)
     model = write_llama(Path(folder, "model"))
     failed = []
     with start(setting, model, folder) as engine:
+        progress(f"{setting} is up")
+        if setting == "sglang_pipeline" and metadata.version("sglang").startswith("0."):
+            return expect_a_refusal(engine)
         scenarios = Scenarios(engine, setting, model, folder)
         for name in (name for name in vars(Scenarios) if name.startswith("check_")):
             if not any(part in name for part in only):
                 continue
             try:
                 getattr(scenarios, name)()
-                print(f"{name} passed", flush=True)
+                progress(f"{name} passed")
             except (Exception, pytest.fail.Exception):
-                print(f"{name} FAILED\n{traceback.format_exc()}", flush=True)
+                progress(f"{name} FAILED\n{traceback.format_exc()}")
                 failed.append(name)
                 scenarios.step(scenarios.weights[0])  # so that this failure causes no other
     print(f"failed: {failed}" if failed else "all scenarios passed", flush=True)

@@ -1,4 +1,7 @@
-"""Real engines on a real GPU, each in a process of its own."""
+"""Real engines on a real GPU, each in a process of its own.
+
+The tests with `multi_rank` in their names put the ranks on distinct GPUs if there are several.
+"""
 
 import json
 import re
@@ -12,7 +15,12 @@ from tests.engines import launch
 from tests.rlhf.scenarios import SETTINGS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
-SGLANG, VLLM = pytest.mark.sglang, pytest.mark.vllm
+ENGINES = ["sglang", "vllm"]
+TWO_RANKS = [name for name in SETTINGS if name.endswith(("parallel", "pipeline"))]
+
+
+def marked(names):
+    return [pytest.param(name, marks=getattr(pytest.mark, name.split("_")[0])) for name in names]
 
 
 def run(*command, env=None):
@@ -33,17 +41,32 @@ def run(*command, env=None):
     return "".join(lines)
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [pytest.param(name, marks=getattr(pytest.mark, name.split("_")[0])) for name in SETTINGS],
-)
+def passes(module, setting, folder):
+    return "all scenarios passed" in run("-m", f"tests.rlhf.{module}", setting, str(folder))
+
+
+@pytest.mark.parametrize("setting", marked(name for name in SETTINGS if name not in TWO_RANKS))
 def test_scenarios(setting, tmp_path):
-    assert "all scenarios passed" in run("-m", "tests.rlhf.scenarios", setting, str(tmp_path))
+    assert passes("scenarios", setting, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "engine", [pytest.param("sglang", marks=SGLANG), pytest.param("vllm", marks=VLLM)]
-)
+@pytest.mark.parametrize("setting", marked(TWO_RANKS))
+def test_multi_rank_scenarios(setting, tmp_path):
+    assert passes("scenarios", setting, tmp_path)
+
+
+@pytest.mark.parametrize("engine", marked(ENGINES))
+def test_multi_rank_nccl(engine, tmp_path):
+    assert passes("nccl_scenario", engine, tmp_path)
+
+
+@pytest.mark.parametrize("engine", marked(ENGINES))
+def test_multi_rank_ray_example(engine, tmp_path):
+    pytest.importorskip("ray")
+    assert passes("ray_scenario", engine, tmp_path)
+
+
+@pytest.mark.parametrize("engine", marked(ENGINES))
 def test_the_example_learns_in_flat_memory(engine, tmp_path):
     if engine == "sglang":
         env = launch.sglang_environment(tmp_path)
