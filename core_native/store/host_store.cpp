@@ -28,7 +28,7 @@ void HostSlot::resize(size_t wanted, uint64_t limit) {
     granted = std::min(wanted, left / kChunk * kChunk);
   } while (!all_claimed.compare_exchange_weak(all, all - claimed_ + granted));
   claimed_ = granted;
-  if (claimed_ != committed_) unpin();
+  if (claimed_ != committed_) seam_ > 0 && claimed_ > seam_ ? unpin_tail() : unpin();
   if (claimed_ >= committed_) return;
   forget(data() + claimed_, committed_ - claimed_);
   committed_ = claimed_;
@@ -43,16 +43,26 @@ void HostSlot::commit() {
   committed_ = claimed_;
 }
 
-void HostSlot::set_pinned(bool wanted) {
-  if (!wanted) return unpin();
-  if (!pinned() && committed_ > 0) pin(committed_);
+void HostSlot::set_pinned(bool wanted, size_t stable_bytes) {
+  if (!wanted || (seam_ > 0 && stable_bytes == 0)) unpin();
+  if (!wanted || pinned() || committed_ == 0) return;
+  if (!head_pinned()) {
+    const size_t seam = stable_bytes < committed_ ? stable_bytes : 0;
+    pin(seam > 0 ? seam : committed_);
+    seam_ = head_pinned() ? seam : 0;
+  }
+  if (seam_ > 0) tail_pinned_ = try_to_pin(data() + seam_, committed_ - seam_);
+}
+
+bool HostSlot::try_to_pin(char* start, size_t size) {
+  if (device_.memory->pin(start, size)) return true;
+  warn("the driver refused to pin a backup of " + device_.name() + ", so it is copied more slowly");
+  return false;
 }
 
 void HostSlot::pin(size_t size) {
   pin_ = std::make_shared<char*>();
-  if (device_.memory->pin(data(), size)) *pin_ = data();
-  if (pinned()) return;
-  warn("the driver refused to pin a backup of " + device_.name() + ", so it is copied more slowly");
+  if (try_to_pin(data(), size)) *pin_ = data();
 }
 
 void HostSlot::pin_as_one(const std::vector<HostSlot*>& slots) {
@@ -72,9 +82,16 @@ void HostSlot::pin_as_one(const std::vector<HostSlot*>& slots) {
 }
 
 void HostSlot::unpin() noexcept {
-  if (!pinned()) return;
+  unpin_tail();
+  seam_ = 0;
+  if (!head_pinned()) return;
   retry_or_warn([&] { device_.memory->unpin(*pin_); });
   *pin_ = nullptr;
+}
+
+void HostSlot::unpin_tail() noexcept {
+  if (tail_pinned_) retry_or_warn([&] { device_.memory->unpin(data() + seam_); });
+  tail_pinned_ = false;
 }
 
 }  // namespace tmsi

@@ -1,5 +1,6 @@
 #include "transfer/pipeline.h"
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 #include <utility>
@@ -99,15 +100,11 @@ void Pipeline::copy(size_t stream, const Work& work, Address staging) {
   size_t offset = 0;
   size_t size = 0;
   const auto flush = [&] {
-    if (size == 0) return;
-    if (streams_.direction == Direction::kSave) {
-      streams_->copy_out(stream, extent.host->data() + offset, start, size);
-    } else if (stream < kCopyEngineStreams || background_ || !streams_->has_kernels()) {
-      streams_->copy_in(stream, start, extent.host->data() + offset, size);
-    } else {
-      streams_->copy_by_kernel(stream, start,
-                               device_.memory->device_address(extent.host->data()) + offset, size);
-    }
+    const size_t seam = extent.host->seam();
+    const size_t before_seam = offset < seam ? std::min(size, seam - offset) : 0;
+    copy_range(stream, start, extent.host->data() + offset, before_seam);
+    copy_range(stream, start + before_seam, extent.host->data() + offset + before_seam,
+               size - before_seam);
   };
   for (size_t i = 0; i < kExtentChunks; ++i) {
     if (!work.chunks[i]) continue;
@@ -123,6 +120,17 @@ void Pipeline::copy(size_t stream, const Work& work, Address staging) {
     size += chunk.bytes;
   }
   flush();
+}
+
+void Pipeline::copy_range(size_t stream, Address on_device, char* on_host, size_t size) {
+  if (size == 0) return;
+  if (streams_.direction == Direction::kSave) {
+    streams_->copy_out(stream, on_host, on_device, size);
+  } else if (stream < kCopyEngineStreams || background_ || !streams_->has_kernels()) {
+    streams_->copy_in(stream, on_device, on_host, size);
+  } else {
+    streams_->copy_by_kernel(stream, on_device, device_.memory->device_address(on_host), size);
+  }
 }
 
 void Pipeline::finish() {

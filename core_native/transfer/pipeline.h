@@ -60,6 +60,7 @@ class Pipeline {
   bool has_staging();
   void start(size_t stream, const Work& work);
   void copy(size_t stream, const Work& work, Address staging);
+  void copy_range(size_t stream, Address on_device, char* on_host, size_t size);
 
   const LockedStreams& streams_;
   Device& device_;

@@ -25,6 +25,7 @@ struct Plan {
   Extent* extent;
   std::array<Chunk, kExtentChunks> chunks;
   ChunkSet to_write;
+  size_t stable_bytes;  // see HostSlot::set_pinned
 };
 
 std::vector<Plan> start_plans(const std::vector<SaveItem>& items, const Discards& discards) {
@@ -35,7 +36,7 @@ std::vector<Plan> start_plans(const std::vector<SaveItem>& items, const Discards
     if (!span.backup)
       span.backup = std::make_unique<Backup>(span.device(), span.address(), span.size());
     for (Extent& extent : span.backup->extents) {
-      Plan& plan = plans.emplace_back(Plan{&item, &extent, {}, {}});
+      Plan& plan = plans.emplace_back(Plan{&item, &extent, {}, {}, 0});
       const ChunkSet used = span.used_chunks(extent);
       for (size_t i = 0; i < kExtentChunks; ++i) {
         if (!used[i] || discards.cover(extent.chunk_address(i))) continue;
@@ -92,20 +93,24 @@ size_t lay_out(Plan& plan, bool flat) {
   plan.item->span->backup->flat = flat;
   if (plan.item->to_disk) return 0;
   size_t end = 0;
+  size_t without_escapes = 0;
   for (size_t i = 0; i < kExtentChunks; ++i) {
     Chunk& chunk = plan.chunks[i];
     if (!chunk.stored()) continue;
     chunk.offset = static_cast<uint32_t>(flat ? i * kChunk : end);
     end = chunk.offset + chunk.bytes;
+    without_escapes +=
+        chunk.packed() ? codec::packed_bytes(0, chunk.wide) : codec::packed_bytes(0, true);
   }
   // Slots are whole huge pages. That would undo a sixth of the gain on fp32, so those end sooner.
+  // The number of escapes in an optimizer's state differs at every step, and so does their size.
   const bool wide = std::any_of(plan.chunks.begin(), plan.chunks.end(),
                                 [](const Chunk& chunk) { return chunk.wide; });
-  const size_t unit = wide ? kChunk / 8 : kChunk;
+  const size_t unit = wide ? kChunk / 16 : kChunk;
+  if (wide) plan.stable_bytes = without_escapes / kChunk * kChunk;
   // A slot that is a little too large stays, or small changes in size would pin it again and again.
   const size_t held = plan.extent->host ? plan.extent->host->bytes() : 0;
-  if (end > 0 && held >= end && held <= round_up(end, unit) + (wide ? 2 * unit : unit)) return held;
-  return std::min(round_up(end, kChunk), round_up(end, unit) + unit);
+  return end > 0 && held >= end && held <= round_up(end, unit) + unit ? held : round_up(end, unit);
 }
 
 // Chunks that do not fit under the limit go to disk.
@@ -185,7 +190,7 @@ void commit_host_memory(std::vector<Plan>& plans, bool pin, const Then& then) {
     std::optional<HostSlot>& slot = plans[p].extent->host;
     if (slot) slot->commit();
     const std::lock_guard lock(turn);
-    if (slot) slot->set_pinned(pin);
+    if (slot) slot->set_pinned(pin, plans[p].stable_bytes);
     then(plans[p]);
   });
 }

@@ -139,6 +139,31 @@ def test_fp32_weights_shrink_and_can_be_read_from_the_backup(saver, tag, keep):
 
 
 @pytest.mark.cuda
+def test_fp32_state_whose_packed_size_drifts_stays_small(saver, tag):
+    values = torch.randn(16 * MiB, generator=torch.Generator().manual_seed(0))
+    tensor = place(saver, tag, "cuda", values)
+    for outliers in 50, 6, 1000, 3:  # A third of them makes chunks larger than 0.9 of their size.
+        data = values.clone()
+        data[::outliers] *= 1e-9
+        stats = cycle(saver, tag, tensor.copy_(data), data)
+        assert stats.host_bytes - MiB // 4 <= stats.last_move_bytes < 0.94 * data.nbytes
+
+
+@pytest.mark.fake
+def test_a_drift_in_size_pins_only_the_tail_of_a_backup_again(saver, tag, fake, warned):
+    data = torch.randn(16 * MiB, generator=torch.Generator().manual_seed(0))
+    tensor = place(saver, tag, "cuda", data)
+    cycle(saver, tag, tensor, data)
+    pinned = fake.counter("pinned_bytes")
+    data[::6] *= 1e-9
+    with fake.failing("cuMemHostRegister"):
+        cycle(saver, tag, tensor.copy_(data), data)
+    assert 0 < pinned - fake.counter("pinned_bytes") < 4 * MiB and "refused to pin" in warned()[0]
+    cycle(saver, tag, tensor, data)
+    assert fake.counter("pinned_bytes") - pinned > MiB
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["fp32", "fp16", "fp8", "int4", "random"])
 def test_other_data_never_costs_more_than_a_plain_copy(saver, tag, kind):
     values = torch.randn(SIZE, generator=torch.Generator().manual_seed(0))
