@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import threading
 
@@ -115,6 +116,21 @@ def test_the_state_arrives_after_resume_returns_and_its_first_use_waits(saver, t
         FIRST_USES[use](optimizer, state)
         assert saver.stats()[f"{tag}.optimizer"].state == "active"
     assert type(state) is torch.Tensor and holds(state, data)
+
+
+def test_the_state_travels_in_the_background_at_every_step(saver, tag, known, request):
+    trainer, _, _, state, data = known
+    request.addfinalizer(gc.enable)
+    gc.disable()  # What an earlier transfer left behind must not count as a user of the state.
+    for _ in range(3):
+        with held_up("pause"):
+            state_of(trainer).start_optimizer_pause()
+            assert saver.stats()[f"{tag}.optimizer"].state == "active"
+        trainer.pause()
+        with held_up("resume"):
+            trainer.resume()
+            assert saver.stats()[f"{tag}.optimizer"].state == "paused"
+        assert holds(state, data)
 
 
 UNSEEN_USES = {

@@ -84,7 +84,8 @@ class Detour:
             forbid_access(storage, self._message)
 
     def end(self) -> None:
-        """Any thread may call this, also more than once."""
+        """Any thread may call this, also more than once, but only one at a time."""
         with no_torch_function():
             for tensor, alias in self._pairs:
                 tensor.data = alias
+        self._pairs = []  # while they live, the aliases count as other holders of the storages
