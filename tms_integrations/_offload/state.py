@@ -13,12 +13,13 @@ import torch
 from tms_integrations import _memory, settings
 from tms_integrations._base import arguments
 from tms_integrations._offload import adoption, gradients
+from tms_integrations._offload.cache import StepCache
 from tms_integrations._offload.inventory import Entry, Inventory, Thing
 from tms_integrations._offload.leftovers import Leftovers
 from tms_integrations._offload.part import Part
 from tms_integrations._torch import modes, workspaces
 from tms_integrations._torch.compiler import never_compiled
-from tms_integrations.errors import MemorySaverError, PausedMemoryError
+from tms_integrations.errors import MemorySaverError, OutOfMemoryError, PausedMemoryError
 
 
 class TrainerState:
@@ -38,6 +39,7 @@ class TrainerState:
         self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, gradients.UsedGradients]
         self._optimizers = weakref.WeakKeyDictionary()
         self._leftovers = Leftovers(tag)
+        self._cache = StepCache()
         self._on_gpu = False
 
     @classmethod
@@ -128,7 +130,8 @@ class TrainerState:
             part.finish(retry=False)
         paused = [part for part in chosen if part.paused]
         try:
-            self._resume(paused, timeout)
+            if not self._resume_with_cache(paused):
+                self._resume(paused, timeout)
         except MemorySaverError:
             if back := [part for part in paused if not _memory.is_paused(part.tag)]:
                 self._pause(back, background=False)
@@ -163,6 +166,8 @@ class TrainerState:
         with modes.no_torch_function():
             if self._model in parts:
                 gradients.drop_finished(list(self._optimizers.items()))
+            if self._on_gpu:
+                self._cache.remember()
             inventory = Inventory(self._things.values())
             homeless = self._adopt(inventory, parts)
             copies = {part: {one: one.cpu() for one in homeless[part]} for part in parts}
@@ -206,6 +211,14 @@ class TrainerState:
                 part.unpark()
                 part.guard.take_down()
 
+    def _resume_with_cache(self, parts: list[Part]) -> bool:
+        """Returns False unless the whole trainer is to come back, and has found room at once."""
+        if parts == [self._model, self._optimizer] and self._cache.is_due(self.size_bytes):
+            with contextlib.suppress(OutOfMemoryError), self._cache.refilling():
+                self._resume(parts, 0)
+                return True
+        return False
+
     def _optimizer_can_arrive_late(self) -> bool:
         # The replay of a captured step would read the state without asking anyone.
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
@@ -221,6 +234,7 @@ class TrainerState:
 
         def after_step(stepped: torch.optim.Optimizer, *_: object) -> None:
             used.record_step(stepped)
+            self._cache.stepped = True
 
         def before_state_dict(*_: object) -> None:
             self._optimizer.require("save or load the optimizer's state")
