@@ -6,8 +6,10 @@
 #include "device/nvrtc.h"
 #include "hook/cpu_allocator.h"
 #include "hook/links.h"
+#include "hook/peers.h"
 #include "registry/registry.h"
 #include "support/host_limits.h"
+#include "support/ledger.h"
 #include "tmsi.h"
 #include "transfer/archive.h"
 #include "transfer/compact.h"
@@ -107,6 +109,7 @@ tmsi_status tmsi_alloc(int32_t zone, int32_t device, size_t size, void** address
     Tag& tag = registry::tag(zone < 0 ? -1 : zone / TMSI_ZONES_PER_TAG);
     if (size == 0) return;
     Device& owner = Device::get(device);
+    watch_for_peers(owner);
     const auto kind = static_cast<tmsi_backup_kind>(zone % TMSI_ZONES_PER_TAG);
     std::lock_guard lock(tag.mutex);
     *address = pointer(tag.allocate(owner, kind, size, margin));
@@ -267,8 +270,20 @@ tmsi_status tmsi_probe_nvrtc(int32_t* major, int32_t* minor) {
   return guarded([&] { std::tie(*major, *minor) = nvrtc::version(); });
 }
 
-tmsi_status tmsi_probe_host(uint64_t* available_bytes) {
-  return guarded([&] { *available_bytes = host_available_bytes(); });
+tmsi_status tmsi_probe_host_limit(size_t index, char* place, size_t capacity, uint64_t* left) {
+  return guarded([&] {
+    const std::vector<HostLimit> limits = host_limits();
+    const HostLimit limit = index < limits.size() ? limits[index] : HostLimit{};
+    std::snprintf(place, capacity, "%s", limit.place.c_str());
+    *left = limit.left;
+  });
+}
+
+tmsi_status tmsi_probe_bookings(uint64_t* booked_bytes) {
+  return guarded([&] {
+    ledger::require_working();
+    *booked_bytes = ledger::total();
+  });
 }
 
 tmsi_status tmsi_probe_folder(const char* folder, int32_t* direct_io, int32_t* in_memory,

@@ -19,7 +19,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _SIGNATURES = {
     "open": (c_int, c_char_p, c_int, c_int),
     "fopen": (c_void_p, c_char_p, c_char_p),
-    "fcntl": (c_int, c_int, c_int, c_int),
+    "fcntl": (c_int, c_int, c_int, c_long),
     "fstatfs": (c_int, c_int, c_void_p),
     "fallocate": (c_int, c_int, c_int, c_long, c_long),
     "fdatasync": (c_int, c_int),

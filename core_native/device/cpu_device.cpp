@@ -36,7 +36,7 @@ struct CpuMemory final : Memory {
     *reinterpret_cast<char**>(handle) = pointer(address);
   }
   void unmap(Address address, size_t size) override { protect(address, size, PROT_NONE); }
-  size_t free_bytes() override { return host_available_bytes(); }
+  size_t free_bytes() override { return tightest(host_limits()).left; }
   void synchronize() override {}
 
   Address allocate_ordinary(size_t size) override { return address_of(::operator new(size)); }

@@ -1,43 +1,23 @@
 // The CUDA backend's memory, on the driver's virtual memory API and the device's primary context.
 #include <algorithm>
-#include <vector>
+#include <optional>
 
+#include "device/cuda_mappings.h"
 #include "device/device.h"
 #include "device/driver.h"
-#include "support/host_limits.h"
+#include "support/booking.h"
 
 namespace tmsi {
 namespace {
 
-CUmemAccessDesc access_from(int ordinal) {
-  CUmemAccessDesc access{};
-  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  access.location.id = ordinal;
-  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  return access;
-}
-
-// The device itself, then each peer that can reach it. cudaDeviceEnablePeerAccess, which torch and
-// the engines rely on, has no effect on memory that is mapped with cuMemMap.
-std::vector<CUmemAccessDesc> who_can_access(int ordinal, CUdevice device) {
-  std::vector<CUmemAccessDesc> all = {access_from(ordinal)};
-  int count = 0;
-  TMSI_CALL(DeviceGetCount, &count);
-  for (int other = 0; other < count; ++other) {
-    if (other == ordinal) continue;
-    CUdevice peer;
-    TMSI_CALL(DeviceGet, &peer, other);
-    int reaches = 0;
-    TMSI_CALL(DeviceCanAccessPeer, &reaches, peer, device);
-    if (reaches) all.push_back(access_from(other));
-  }
-  return all;
-}
-
-bool is_refusal_of_peers(CUresult result) {
-  return result == CUDA_ERROR_TOO_MANY_PEERS || result == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED ||
-         result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED ||
-         result == CUDA_ERROR_DEVICE_UNAVAILABLE || result == CUDA_ERROR_INVALID_DEVICE;
+// Drivers before CUDA 12.2 do not know this attribute.
+int nearest_numa_node(CUdevice device) {
+  int node = -1;
+  const CUresult result =
+      driver().DeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+  if (result == CUDA_ERROR_INVALID_VALUE) return -1;
+  check(result, "cuDeviceGetAttribute");
+  return node;
 }
 
 class CudaMemory final : public Memory {
@@ -49,9 +29,11 @@ class CudaMemory final : public Memory {
     }
     CUdevice device;
     TMSI_CALL(DeviceGet, &device, ordinal);
-    access_ = who_can_access(ordinal, device);
+    mappings_.emplace(ordinal);
+    numa_node_ = nearest_numa_node(device);
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties_.location = access_.front().location;
+    properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties_.location.id = ordinal;
     properties_.allocFlags.gpuDirectRDMACapable =
         device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
     size_t page = 0;
@@ -77,27 +59,29 @@ class CudaMemory final : public Memory {
     return handle;
   }
   Handle create_in_host(size_t size) override {
-    require_host_memory(size);
-    const int node = device_attribute(properties_.location.id, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
+    const HostBooking booking(size);
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
-    properties.location.id = std::max(node, 0);  // it is -1 on a machine without NUMA
+    properties.location.id = std::max(numa_node_, 0);
     CUmemGenericAllocationHandle handle = 0;
     TMSI_ON_DEVICE(MemCreate, &handle, size, &properties, 0);
     return handle;
   }
   void map(Address address, size_t size, Handle handle) override {
     const ContextScope scope(context_);
-    TMSI_CALL(MemMap, address, size, 0, handle, 0);
-    CUresult result = driver().MemSetAccess(address, size, access_.data(), access_.size());
-    const bool without_peers = access_.size() > 1 && is_refusal_of_peers(result);
-    if (without_peers) result = driver().MemSetAccess(address, size, access_.data(), 1);
-    if (result != CUDA_SUCCESS) retry_or_warn([&] { TMSI_CALL(MemUnmap, address, size); });
-    check(result, "cuMemSetAccess");
-    if (without_peers) retry_or_warn([&] { warn("the driver refuses peer access to " + name_); });
+    mappings_->map(address, size, handle);
   }
-  void unmap(Address address, size_t size) override { TMSI_ON_DEVICE(MemUnmap, address, size); }
+  void unmap(Address address, size_t size) override {
+    const ContextScope scope(context_);
+    mappings_->unmap(address, size);
+  }
+  bool has_peers() const override { return mappings_->has_peers(); }
+  void admit_peers() override {
+    const ContextScope scope(context_);
+    mappings_->admit_peers();
+  }
+  int numa_node() const override { return numa_node_; }
   void release(Handle handle, size_t) override { TMSI_ON_DEVICE(MemRelease, handle); }
   size_t free_bytes() override {
     size_t free = 0, total = 0;
@@ -131,7 +115,8 @@ class CudaMemory final : public Memory {
   const std::string name_;
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
-  std::vector<CUmemAccessDesc> access_;
+  std::optional<CudaMappings> mappings_;
+  int numa_node_ = -1;
 };
 
 }  // namespace

@@ -22,6 +22,7 @@ namespace tmsi {
   X(DeviceGetAttribute, 2000)               \
   X(DeviceCanAccessPeer, 4000)              \
   X(DevicePrimaryCtxRetain, 7000)           \
+  X(DevicePrimaryCtxGetState, 7000)         \
   X(CtxPushCurrent, 4000)                   \
   X(CtxPopCurrent, 4000)                    \
   X(CtxSynchronize, 2000)                   \

@@ -23,6 +23,14 @@ struct Memory {
   // Waits for all of this process's work on the device, so that none is using any memory.
   virtual void synchronize() = 0;
 
+  // A peer is another GPU that can reach this one. It gets access to all that is mapped, now or
+  // later, once `map` or `admit_peers` finds that this process has started to use it.
+  virtual bool has_peers() const { return false; }
+  virtual void admit_peers() {}
+
+  // The host's NUMA node that is nearest to the device, or -1 if that is not known.
+  virtual int numa_node() const { return -1; }
+
   // What cudaMalloc gives: memory of any size that cannot be paused, and that CUDA IPC can export.
   virtual Address allocate_ordinary(size_t size) = 0;
   virtual void free_ordinary(Address address) = 0;

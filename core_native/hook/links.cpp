@@ -53,7 +53,7 @@ Address page_of(Address address) { return address & ~static_cast<Address>(getpag
 int find_entries(dl_phdr_info* object, size_t, void* context) {
   Search& search = *static_cast<Search*>(context);
   const bool of_torch =
-      std::strstr(object->dlpi_name, "libc10.so") || std::strstr(object->dlpi_name, "libtorch");
+      std::strstr(object->dlpi_name, "libc10") || std::strstr(object->dlpi_name, "libtorch");
   if (search.libraries == Libraries::kTorch && !of_torch) return 0;
   Tables tables;
   Address read_only_from = 0, read_only_to = 0;

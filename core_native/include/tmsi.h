@@ -174,7 +174,11 @@ TMSI_API tmsi_status tmsi_probe_driver(int32_t* version, int32_t* device_count);
 TMSI_API tmsi_status tmsi_probe_device(int32_t device, char* name, size_t capacity,
                                        int32_t* has_virtual_memory);
 TMSI_API tmsi_status tmsi_probe_nvrtc(int32_t* major, int32_t* minor);
-TMSI_API tmsi_status tmsi_probe_host(uint64_t* available_bytes);
+/* One of the limits on host memory. `place` is empty past the last. */
+TMSI_API tmsi_status tmsi_probe_host_limit(size_t index, char* place, size_t capacity,
+                                           uint64_t* left);
+/* Fails unless the processes of this machine can see each other's bookings. */
+TMSI_API tmsi_status tmsi_probe_bookings(uint64_t* booked_bytes);
 TMSI_API tmsi_status tmsi_probe_folder(const char* folder, int32_t* direct_io, int32_t* in_memory,
                                        uint64_t* free_bytes);
 

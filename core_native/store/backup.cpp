@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "codec/reference.h"
+#include "support/numa.h"
 #include "support/parallel.h"
 
 namespace tmsi {
@@ -41,7 +42,10 @@ Backup::Backup(Device& device, Address address, size_t size)
 }
 
 HostSlot& Backup::host_slot(Extent& extent) {
-  if (!pages_) pages_ = std::make_shared<HostPages>(size_);
+  if (!pages_) {
+    pages_ = std::make_shared<HostPages>(size_);
+    prefer_node(pages_->data(), size_, device_.memory->numa_node());
+  }
   if (!extent.host) extent.host.emplace(device_, pages_, extent.address - address_);
   return *extent.host;
 }

@@ -10,7 +10,6 @@
 
 #include "codec/reference.h"
 #include "support/error.h"
-#include "support/host_limits.h"
 
 namespace tmsi {
 namespace {
@@ -52,16 +51,16 @@ uint64_t DiskFile::free_bytes() const {
   return system.f_bavail * static_cast<uint64_t>(system.f_frsize);
 }
 
-void DiskFile::require_room(uint64_t bytes) const {
+uint64_t DiskFile::require_room(uint64_t bytes) const {
   const uint64_t free = free_bytes();
   if (bytes > free) {
     fail("grow", "it needs " + describe_bytes(bytes) + " more, and the disk has only " +
                      describe_bytes(free) + " free");
   }
-  if (!in_memory()) return;
+  if (!in_memory()) return 0;
   warn("the backup folder '" + folder_ +
        "' is on tmpfs, so disk backups take host memory. Set TMS_DISK_BACKUP_DIR to a real disk");
-  require_host_memory(bytes);
+  return bytes;
 }
 
 void DiskFile::reserve(uint64_t offset, uint64_t size) {

@@ -21,8 +21,9 @@ class DiskFile : NonCopyable {
   bool in_memory() const;
   uint64_t free_bytes() const;
 
-  // Throws unless `bytes` more would fit. On tmpfs it warns, and checks host memory too.
-  void require_room(uint64_t bytes) const;
+  // Throws unless `bytes` more would fit. Returns the host memory that they need, which is none
+  // except on tmpfs, where it warns.
+  [[nodiscard]] uint64_t require_room(uint64_t bytes) const;
   void reserve(uint64_t offset, uint64_t size);
   void give_back(uint64_t offset, uint64_t size) noexcept;
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "support/host_limits.h"
-
 namespace tmsi {
 namespace {
 
@@ -34,12 +32,13 @@ void HostSlot::resize(size_t wanted, uint64_t limit) {
   committed_ = claimed_;
 }
 
-void HostSlot::commit() {
+void HostSlot::commit(HostBooking& booking) {
   if (claimed_ == committed_) return;
-  // Asked again for each slot, because an engine's ranks all take their memory at the same moment.
+  // Asked again for each slot, because other programs take memory without a booking.
   require_host_memory(uncommitted_bytes());
   if (claimed_ % kChunk) use_small_pages(data() + claimed_ / kChunk * kChunk, kChunk);
   touch(data() + committed_, uncommitted_bytes());
+  booking.taken(uncommitted_bytes());
   committed_ = claimed_;
 }
 

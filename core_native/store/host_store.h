@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/device.h"
+#include "support/booking.h"
 
 namespace tmsi {
 
@@ -24,7 +25,7 @@ class HostSlot : NonCopyable {
   // Claims `wanted` bytes, whole pages, or as many as keep the process within `limit`. A shrink
   // happens at once; growth waits for commit(), which is slow and runs on worker threads.
   void resize(size_t wanted, uint64_t limit);
-  void commit();
+  void commit(HostBooking& booking);
   // If the slot's size will often change, `stable_bytes` is what it will not shrink below. That
   // much is pinned by itself, so that a change has to pin only the tail again. Otherwise pass 0.
   void set_pinned(bool wanted, size_t stable_bytes);

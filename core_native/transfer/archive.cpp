@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "support/booking.h"
 #include "support/parallel.h"
 #include "transfer/locked_streams.h"
 
@@ -30,8 +31,9 @@ void Archive::write(const std::vector<tmsi_range>& pieces, Meter meter) {
     for (const tmsi_range& piece : pieces) starts_.push_back(total() + piece.size);
     if (total() == 0) return;
     checksums_.resize(round_up(total(), kChunk) / kChunk);
-    file_.require_room(total());
+    HostBooking booking(file_.require_room(total()));
     file_.reserve(0, round_up(total(), codec::kRowBytes));
+    booking.taken(total());
     meter.expect(total());
     const HostPages buffers(kStreams * kChunk);
     parallel_for(checksums_.size(), kStreams, [&](size_t chunk, size_t stream) {

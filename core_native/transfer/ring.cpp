@@ -4,7 +4,7 @@
 #include <cstring>
 #include <optional>
 
-#include "support/host_limits.h"
+#include "support/booking.h"
 #include "support/parallel.h"
 
 namespace tmsi {
@@ -19,9 +19,12 @@ class Buffers : NonCopyable {
   Buffers(const LockedStreams& streams, size_t wanted) : streams_(streams) {
     if (wanted <= kStreams || streams.device.is_cpu()) return;
     const size_t bytes = (wanted - kStreams) * kChunk;
-    if (host_available_bytes() < 4 * bytes) return;
-    more_.emplace(bytes);
-    touch(more_->data(), bytes);
+    try {
+      const HostBooking booking(bytes, /*may_wait=*/false);
+      touch(more_.emplace(bytes).data(), bytes);
+    } catch (const Error&) {
+      return;
+    }
     if (memory_.pin(more_->data(), bytes)) count_ = wanted;
   }
   ~Buffers() {

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "codec/reference.h"
-#include "support/host_limits.h"
+#include "support/booking.h"
 #include "support/parallel.h"
 #include "support/phase_timer.h"
 #include "transfer/pipeline.h"
@@ -113,8 +113,8 @@ size_t lay_out(Plan& plan, bool flat) {
   return end > 0 && held >= end && held <= round_up(end, unit) + unit ? held : round_up(end, unit);
 }
 
-// Chunks that do not fit under the limit go to disk.
-void claim_host_memory(std::vector<Plan>& plans, bool flat, uint64_t limit) {
+// Chunks that do not fit under the limit go to disk. Returns the bytes that are not yet touched.
+size_t claim_host_memory(std::vector<Plan>& plans, bool flat, uint64_t limit) {
   std::vector<size_t> wanted;
   for (Plan& plan : plans) wanted.push_back(lay_out(plan, flat));
   // Slots shrink first, which leaves room under the limit for those that grow.
@@ -138,7 +138,8 @@ void claim_host_memory(std::vector<Plan>& plans, bool flat, uint64_t limit) {
       chunk.offset = 0;
     }
   }
-  require_host_memory(growth);
+  require_host_memory(growth);  // so that no disk space is taken for a pause that cannot work
+  return growth;
 }
 
 size_t disk_bytes(const Chunk& chunk) { return chunk.where == Where::kDisk ? chunk.bytes : 0; }
@@ -161,10 +162,13 @@ std::shared_ptr<DiskStore> claim_disk_space(std::vector<Plan>& plans, const char
       growth += bytes - std::min(bytes, extent.disk->size(i));
     }
   }
-  if (store) store->file.require_room(growth);
+  HostBooking booking(store ? store->file.require_room(growth) : 0);
   for (Plan& plan : plans) {
     for (size_t i = 0; plan.extent->disk && i < kExtentChunks; ++i) {
-      plan.extent->disk->resize(i, disk_bytes(plan.chunks[i]));
+      const size_t bytes = disk_bytes(plan.chunks[i]);
+      const size_t added = bytes - std::min(bytes, plan.extent->disk->size(i));
+      plan.extent->disk->resize(i, bytes);
+      booking.taken(added);
     }
   }
   return store;
@@ -180,7 +184,8 @@ bool is_saved(const Chunk& wanted, const Chunk& held) {
 // pins one range at a time, and a copy would have to wait behind every thread that is queued to
 // pin.
 template <typename Then>
-void commit_host_memory(std::vector<Plan>& plans, bool pin, const Then& then) {
+void commit_host_memory(std::vector<Plan>& plans, HostBooking& booking, bool pin,
+                        const Then& then) {
   const auto slow = std::count_if(plans.begin(), plans.end(), [&](const Plan& plan) {
     return plan.extent->host && plan.extent->host->uncommitted_bytes() > 0;
   });
@@ -188,7 +193,7 @@ void commit_host_memory(std::vector<Plan>& plans, bool pin, const Then& then) {
   std::mutex turn;
   parallel_for(plans.size(), workers, [&](size_t p, size_t) {
     std::optional<HostSlot>& slot = plans[p].extent->host;
-    if (slot) slot->commit();
+    if (slot) slot->commit(booking);
     const std::lock_guard lock(turn);
     if (slot) slot->set_pinned(pin, plans[p].stable_bytes);
     then(plans[p]);
@@ -229,8 +234,9 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
   std::vector<Plan> plans = start_plans(items, discards);
   const bool flat = survey_if_useful(streams, plans, options);
   timer.end("survey");
-  claim_host_memory(plans, flat, options.host_limit);
+  const size_t growth = claim_host_memory(plans, flat, options.host_limit);
   const std::shared_ptr<DiskStore> disk = claim_disk_space(plans, options.folder);
+  HostBooking booking(growth);
   for (Plan& plan : plans) {
     const bool may_skip = options.skip_unchanged && !plan.item->span->backup->viewed;
     for (size_t i = 0; i < kExtentChunks; ++i) {
@@ -245,7 +251,7 @@ void save(Device& device, const std::vector<SaveItem>& items, const Discards& di
   }
   timer.end("plan");
   Pipeline pipeline(streams, 0, options.background, meter);
-  commit_host_memory(plans, options.pin,
+  commit_host_memory(plans, booking, options.pin,
                      [&](Plan& plan) { pipeline.add(*plan.extent, plan.to_write); });
   timer.end("pin and queue");
   pipeline.finish();
@@ -257,15 +263,16 @@ void make_room(Device& device, const std::vector<SaveItem>& items, const Discard
                const tmsi_options& options) {
   std::vector<Plan> plans = start_plans(items, discards);
   const bool flat = survey_if_useful(LockedStreams(device, Direction::kSave), plans, options);
-  claim_host_memory(plans, flat, options.host_limit);
+  const size_t growth = claim_host_memory(plans, flat, options.host_limit);
   claim_disk_space(plans, options.folder);
+  HostBooking booking(growth);
   // A chunk from an earlier pause stays valid only if its contents and its position are the same.
   for (Plan& plan : plans) {
     for (size_t i = 0; i < kExtentChunks; ++i) {
       if (!is_saved(plan.chunks[i], plan.extent->chunks[i])) plan.extent->chunks[i] = {};
     }
   }
-  commit_host_memory(plans, options.pin, [](Plan&) {});
+  commit_host_memory(plans, booking, options.pin, [](Plan&) {});
 }
 
 }  // namespace tmsi

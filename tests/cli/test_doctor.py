@@ -1,6 +1,7 @@
 """`tms-integrations doctor`, on this machine and on described ones."""
 
 import dataclasses
+import errno
 import importlib
 import json
 import resource
@@ -9,6 +10,7 @@ import types
 import pytest
 import torch
 
+from tests.system_calls import failing
 from tms_integrations import cli
 from tms_integrations._native import probes
 from tms_integrations.cli._checks import host
@@ -25,6 +27,7 @@ CHECKS = [
     "huge_pages",
     "locked_memory",
     "host_memory",
+    "bookings",
     "backup_folder",
     "sglang",
     "vllm",
@@ -42,14 +45,14 @@ class Machine:
             "devices": [("H100", True)] * 2,
             "nvrtc": "13.0",
             "nvrtc_error": None,
-            "host_available_bytes": 100 * GIB,
         }
+        self.limits = {"in the system": 100 * GIB}
+        patch.setattr(probes, "host_limits", lambda: self.limits)
         self.folder = {"direct_io": True, "in_memory": False, "free_bytes": 500 * GIB}
         patch.setattr(probes, "probe", lambda: probes.Probe(**self.probe))
         patch.setattr(probes, "probe_folder", lambda path: probes.FolderProbe(**self.folder))
         patch.setattr(torch.version, "cuda", "13.0")
         patch.setattr(host, "_SYS", root)
-        patch.setattr(host, "_OWN_CGROUPS", root / "cgroup")
         for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "LD_PRELOAD"):
             patch.delenv(name, raising=False)
         self.write("kernel/mm/transparent_hugepage/enabled", "always [madvise] never")
@@ -123,8 +126,8 @@ FAULTS = [
     Fault("huge_pages", "warning", "echo madvise",
           lambda m: m.write("kernel/mm/transparent_hugepage/enabled", "always madvise [never]")),
     Fault("locked_memory", "warning", "ulimit -l", Machine.limit_rdma),
-    Fault("host_memory", "warning", "2.0 GiB",
-          lambda m: m.probe.update(host_available_bytes=2 * GIB)),
+    Fault("host_memory", "warning", "2.0 GiB on node 1",
+          lambda m: m.limits.update({"on node 1": 2 * GIB})),
     Fault("host_memory", "warning", "Lower TMS_HOST_LIMIT",
           lambda m: m.set(TMS_HOST_LIMIT="200GiB")),
     Fault("backup_folder", "warning", "RAM", lambda m: m.folder.update(in_memory=True)),
@@ -160,19 +163,18 @@ def test_expandable_segments_matter_only_in_whole_process_mode(machine):
     assert machine.doctor()[1]["allocator"]["status"] == "error"
 
 
-@pytest.mark.parametrize(
-    ("line", "root", "file", "unlimited"),
-    [
-        ("0::/pod/job", "fs/cgroup", "memory.max", "max"),
-        ("4:memory:/pod/job", "fs/cgroup/memory", "memory.limit_in_bytes", str(2**63 - 4096)),
-    ],
-)
-def test_cgroup_limit_of_a_parent_group_is_shown(machine, line, root, file, unlimited):
-    machine.write("cgroup", line)
-    machine.write(f"{root}/pod/job/{file}", unlimited)
-    assert "no cgroup limit" in machine.doctor()[1]["host_memory"]["detail"]
-    machine.write(f"{root}/pod/{file}", str(120 * GIB))
-    assert "limit is 120.0 GiB" in machine.doctor()[1]["host_memory"]["detail"]
+def test_each_limit_is_shown_in_a_ray_worker(command):
+    result = command("doctor", "--json", RAY_RAYLET_PID=1, RAY_memory_usage_threshold=0)
+    check = json.loads(result.stdout)["checks"][CHECKS.index("host_memory")]
+    assert check["status"] == "warning" and check["detail"].startswith("0.0 GiB available")
+    assert "GiB in the system" in check["detail"] and "0.0 GiB below" in check["detail"]
+
+
+def test_a_folder_that_cannot_be_locked_is_reported(machine):
+    probes.booked_bytes()  # loads the core
+    with failing("fcntl", errno.ENOLCK):
+        check = machine.doctor()[1]["bookings"]
+    assert check["status"] == "warning" and "cannot lock /dev/shm" in check["detail"]
 
 
 def test_check_that_crashes_does_not_stop_the_others(machine):

@@ -122,6 +122,16 @@ def test_a_backup_that_cannot_fit_is_refused_and_the_remedy_works(
 
 
 @pytest.mark.cuda
+def test_a_pause_works_where_it_cannot_book(saver, tag):
+    data = noise(16 * MiB)
+    tensor = place(saver, tag, "cuda", data)
+    with failing("fcntl", errno.ENOLCK) as failures:
+        saver.pause(tag)
+    saver.resume(tag)
+    assert failures and holds(tensor, data)
+
+
+@pytest.mark.cuda
 def test_a_refused_mapping_is_a_backup_error(saver, tag):
     data = noise(16 * MiB)
     tensor = place(saver, tag, "cuda", data)

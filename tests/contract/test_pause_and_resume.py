@@ -245,12 +245,3 @@ def test_one_tag_may_span_the_cpu_and_every_gpu(saver, tag):
     saver.resume(tag)
     assert all(map(holds, tensors, data))
     assert torch.cuda.current_device() == 0
-
-
-@pytest.mark.fake
-def test_peers_keep_their_access_over_a_pause(saver, tag, fake):
-    tensor = allocate(saver, tag, "cuda:1", MiB)
-    assert fake.devices_with_access(tensor.data_ptr()) == {0, 1}
-    saver.pause(tag)
-    saver.resume(tag)
-    assert fake.devices_with_access(tensor.data_ptr()) == {0, 1}

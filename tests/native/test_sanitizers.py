@@ -18,7 +18,8 @@ CASES = [
     for sanitizer in ["address,undefined", "thread"]
     for source in sorted(HERE.glob("*.cpp"))
     for name in re.findall(r"^TEST\((\w+)\)", source.read_text(), re.MULTILINE)
-    if (sanitizer, source.name) != ("thread", "failures.cpp")  # long, and on one thread
+    # These are long, and their work is on one thread or in other processes.
+    if sanitizer != "thread" or source.name not in ("failures.cpp", "bookings.cpp")
 ]
 
 
@@ -39,6 +40,7 @@ def program(request):
         includes = [*build.include_flags(), f"-I{build.CORE}/include", f"-I{folder}"]
         objects = build.compile_all(sources, folder, [*flags, *includes, "-D_GLIBCXX_ASSERTIONS"])
         libraries = [fake / "libcuda.so.1", f"-Wl,-rpath,{fake}", "-pthread", "-ldl"]
+        libraries.append("-Wl,--wrap=fopen,--wrap=open")  # for bookings.cpp
         build.run(build.CXX, *flags, *objects, *libraries, "-o", folder / "tests")
         build.run(build.CC, "-shared", "-fPIC", HERE / "stub_nvrtc.c", "-o", folder / "nvrtc.so")
 

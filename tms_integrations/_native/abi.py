@@ -90,7 +90,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "probe_driver": (c_int32, _OUT, _OUT),
     "probe_device": (c_int32, c_int32, c_char_p, c_size_t, _OUT),
     "probe_nvrtc": (c_int32, _OUT, _OUT),
-    "probe_host": (c_int32, _OUT),
+    "probe_host_limit": (c_int32, c_size_t, c_char_p, c_size_t, _OUT),
+    "probe_bookings": (c_int32, _OUT),
     "probe_folder": (c_int32, c_char_p, _OUT, _OUT, _OUT),
 }
 

@@ -1,6 +1,7 @@
 """What the core finds on this machine. No probe makes a CUDA context."""
 
 import ctypes
+import itertools
 import os
 from ctypes import byref, c_int32, c_uint64
 from typing import NamedTuple
@@ -14,7 +15,6 @@ class Probe(NamedTuple):
     devices: list[tuple[str, bool]]
     nvrtc: str | None
     nvrtc_error: str | None
-    host_available_bytes: int
 
 
 class FolderProbe(NamedTuple):
@@ -33,9 +33,26 @@ def probe() -> Probe:
         devices.append((name.value.decode(errors="replace"), bool(has_vmm)))
     nvrtc_error = last_error() if core().tmsi_probe_nvrtc(byref(major), byref(minor)) else None
     nvrtc = None if nvrtc_error else f"{major.value}.{minor.value}"
-    available = c_uint64()
-    check(core().tmsi_probe_host(byref(available)))
-    return Probe(version.value or None, driver_error, devices, nvrtc, nvrtc_error, available.value)
+    return Probe(version.value or None, driver_error, devices, nvrtc, nvrtc_error)
+
+
+def host_limits() -> dict[str, int]:
+    """The bytes that each limit leaves, by a phrase such as "in the system"."""
+    limits: dict[str, int] = {}
+    place, left = ctypes.create_string_buffer(4096), c_uint64()
+    for index in itertools.count():
+        check(core().tmsi_probe_host_limit(index, place, len(place), byref(left)))
+        if not place.value:
+            break
+        limits[os.fsdecode(place.value)] = left.value
+    return limits
+
+
+def booked_bytes() -> int:
+    """What this machine's pauses are about to take. Raises BackupError if that cannot be seen."""
+    booked = c_uint64()
+    check(core().tmsi_probe_bookings(byref(booked)))
+    return booked.value
 
 
 def probe_folder(folder: str | os.PathLike[str]) -> FolderProbe:

@@ -16,6 +16,14 @@ thread_local CUresult last_error = CUDA_SUCCESS;
 
 CUdeviceptr number(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+// Only cudaMemcpyPeerAsync can copy mapped memory to which the current device has no access.
+bool out_of_reach(CUdeviceptr address) {
+  Locked locked;
+  implicit_context();
+  const Mapping* mapping = mapping_at(address);
+  return mapping && !mapping->plain && !kernel_can_reach(current_device(), address, 1);
+}
+
 }  // namespace
 
 CUresult fake::remember(CUresult result) {
@@ -164,6 +172,7 @@ int cudaMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size, int) {
 }
 
 int cudaMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, int, CUstream stream) {
+  if (out_of_reach(to) || out_of_reach(from)) return remember(CUDA_ERROR_INVALID_VALUE);
   return RUN(cuMemcpyAsync(to, from, size, stream));
 }
 

@@ -22,7 +22,7 @@ void start_up() {
     if (tmsi_warm(device) != TMSI_OK) OK(tmsi_warm(device));
     void* memory = allocate(tag, device);
     if (!memory) memory = allocate(tag, device);
-    CHECK(fake_cuda_access(reinterpret_cast<uint64_t>(memory)) == 0b11);
+    CHECK(fake_cuda_access(reinterpret_cast<uint64_t>(memory)) == (device ? 0b11 : 0b01));
     OK(tmsi_free(memory));
   }
 }

@@ -20,6 +20,7 @@ def run_checks() -> dict[str, Verdict]:
         "huge_pages": host.huge_pages,
         "locked_memory": host.locked_memory,
         "host_memory": host.memory,
+        "bookings": host.bookings,
         "backup_folder": host.backup_folder,
         "sglang": partial(environment.engine, "sglang"),
         "vllm": partial(environment.engine, "vllm"),

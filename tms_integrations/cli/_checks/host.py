@@ -10,7 +10,6 @@ from tms_integrations._native import probes
 from tms_integrations.cli._checks.verdict import Verdict, error, gib, ok, warning
 
 _SYS = Path("/sys")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 # Backups are as large as weights. Below this, not even an 8B model's would fit.
 _ROOM_FOR_A_MODEL = 16 << 30
 
@@ -50,27 +49,11 @@ def locked_memory() -> Verdict:
     return ok(f"limited to {limit >> 10} KiB, which CUDA's pinned memory does not count against")
 
 
-def _cgroup_limit() -> int | None:
-    """Return the tightest memory limit of this process's cgroup and those above it."""
-    limits = []
-    for line in _read(_OWN_CGROUPS).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers == "":
-            root, file = _SYS / "fs/cgroup", "memory.max"
-        elif "memory" in controllers.split(","):
-            root, file = _SYS / "fs/cgroup/memory", "memory.limit_in_bytes"
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        limits += [_read(root / folder / file).strip() for folder in (own, *own.parents)]
-    # Version 1 spells "no limit" as a number near 2**63.
-    return min((int(n) for n in limits if n.isdigit() and int(n) < 2**60), default=None)
-
-
 def memory() -> Verdict:
-    available, limit = probes.probe().host_available_bytes, _cgroup_limit()
-    cgroup = "no cgroup limit" if limit is None else f"the cgroup's limit is {gib(limit)}"
-    detail = f"{gib(available)} available for backups; {cgroup}"
+    limits = probes.host_limits()
+    available = min(limits.values())
+    each = "; ".join(f"{gib(left)} {place}" for place, left in limits.items())
+    detail = f"{gib(available)} available for this machine's backups ({each})"
     budget, variable = settings.HOST_LIMIT.get(), settings.HOST_LIMIT.variable
     if budget is not None and budget > available:
         return warning(
@@ -83,6 +66,16 @@ def memory() -> Verdict:
             f"Set {variable}, so that what does not fit goes to disk, or add memory.",
         )
     return ok(detail)
+
+
+def bookings() -> Verdict:
+    from tms_integrations.errors import BackupError
+
+    try:
+        booked = probes.booked_bytes()
+    except BackupError as fault:
+        return warning(str(fault), "Mount a tmpfs there that all ranks on this machine share.")
+    return ok(f"processes that share /dev/shm budget together; {gib(booked)} is booked now")
 
 
 def backup_folder() -> Verdict:
