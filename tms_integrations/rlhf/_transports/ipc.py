@@ -54,7 +54,7 @@ class IpcTransport(BucketTransport):
     def prepare(self, replicas: Sequence[Replica], crew: Crew) -> dict[int, Exception]:
         if device := buffers.default_device() if replicas else buffers.device_in_use():
             self._device = device
-        gpu = device and buffers.gpu_uuid(device)
+        gpu = buffers.gpu_uuid(device) if device else None
         feeders = self._feeders = Feeders(replicas, crew, gpu, self._own_options)
         self._options = feeders.options
         errors: dict[int, Exception] = {
