@@ -3,6 +3,7 @@
 Rank 0 drives a double whose two ranks claim those GPUs. python -m tests.rlhf.sharded_trainer FOLDER
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -23,7 +24,7 @@ from tests.rlhf.doubles import assert_holds, make_weights
 from tms_integrations import PausedMemoryError, offload
 from tms_integrations import torch_memory_saver as saver
 from tms_integrations._torch.distributed import default_store
-from tms_integrations.rlhf import Rollout, RolloutError
+from tms_integrations.rlhf import Rollout, RolloutError, _sharding
 from tms_integrations.rlhf._transports import buffers
 
 
@@ -191,14 +192,46 @@ class Checks:
             rollout.update_weights(model.module.named_parameters())
             assert_holds(self.engine, model.module.state_dict())
 
+    def start_again(self, name):
+        dist.destroy_process_group()
+        start_group(self.rank, self.folder / name)
+        self.mesh = init_device_mesh("cpu", (2,))
+        _sharding._DRIVER_WAITS = _sharding._OTHERS_WAIT = 0.05
+        return self.connect(gpus=(0, 0))
+
+    def check_one_rank_may_step_while_the_other_only_pushes(self):
+        for stepping in (0, 1):
+            rollout = self.start_again(f"rank {stepping} steps")
+            for seed in range(3):
+                shards = self.shards(seed)
+                with rollout.step(shards) if self.rank == stepping else contextlib.nullcontext():
+                    dist.barrier()
+                if self.rank != stepping:
+                    rollout.update_weights(shards)
+                if not self.rank:
+                    assert_holds(self.engine, make_weights(seed))
+
+    def check_a_rank_that_is_late_for_the_first_step_counts_from_the_second(self):
+        rollout, shards = self.start_again("late"), self.shards(1)
+        if self.rank:
+            dist.barrier()
+        with rollout.step(shards):
+            if not self.rank:
+                dist.barrier()
+        self.check_a_block_that_raises_on_one_rank()
+
 
 CHECKS = [name for name in vars(Checks) if name.startswith("check_")]
 
 
-def run_rank(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 2)
+def start_group(rank, file):
+    store = dist.FileStore(str(file), 2)
     store.set_timeout(timedelta(seconds=60))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=store.timeout)
+
+
+def run_rank(rank, folder):
+    start_group(rank, folder / "store")
     torch.cuda.set_device(rank)
     checks = Checks(rank, folder)
     for name in CHECKS:

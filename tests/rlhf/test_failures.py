@@ -181,7 +181,7 @@ def test_a_bucket_outlives_a_time_out_and_is_freed_by_the_retry(engine):
     engine.load = slow_load
     with pytest.raises(RolloutError, match=r"no answer within the timeout of 0\.5 s"):
         rollout.update_weights(make_weights(1))
-    (stranded,) = rollout._pusher.routes.transports["ipc"]._stranded
+    (stranded,) = rollout._fleet.pusher.routes.transports["ipc"]._stranded
     assert torch.equal(views.pop(), make_weights(1)["layer0.weight"])
     late.set()
     engine.load = load

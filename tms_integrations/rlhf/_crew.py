@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
+from tms_integrations._base.log import logger
 from tms_integrations._torch.distributed import default_store
 from tms_integrations.rlhf._state import RolloutError
 
@@ -47,6 +48,29 @@ class Crew:
         self._root = _Block(name, 0)
         self._blocks: list[_Block] = []
         self._used_keys: list[str] = []
+        self._roll_calls = 0
+        self._all_come = False
+
+    def roll_call(self, seconds: float) -> bool:
+        """Whether all ranks make this call. The answer is the same on every rank that does.
+
+        Only the first call waits. A rank that is too late for it counts from the second on.
+        """
+        self._roll_calls += 1
+        if self._roll_calls <= 2 and not self._all_come:
+            store, key = default_store(), f"{self._root.name}/roll-call"
+            first, verdict = self._roll_calls == 1, f"{key}-{self._roll_calls}"
+            deadline = time.monotonic() + seconds * first
+            complete = store.add(key, int(first)) == len(self.ranks)
+            while not (complete or store.check([verdict]) or time.monotonic() >= deadline):
+                time.sleep(_LONGEST_NAP)
+            self._all_come = store.compare_set(verdict, "", "all" if complete else "some") == b"all"
+            if first and not self._all_come:
+                logger.warning(
+                    "not every rank of the sharded trainer called step() in time, so the ranks "
+                    "meet only at the push"
+                )
+        return self._all_come
 
     @contextlib.contextmanager
     def together(self, timeout: float) -> Iterator[None]:

@@ -3,26 +3,22 @@
 import contextlib
 import dataclasses
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import torch
 
-from tms_integrations import settings
-from tms_integrations._engines.client.protocol import TAGS, Completion, EngineError, Tag
-from tms_integrations._offload import Offloaded, TrainerState, state_of
-from tms_integrations.rlhf import _requests, _sharding, _sources
-from tms_integrations.rlhf._crew import Crew, CrewError
+from tms_integrations._engines.client.protocol import Completion, EngineError, Tag
+from tms_integrations._offload import Offloaded, state_of
+from tms_integrations.rlhf import _requests, _sources
+from tms_integrations.rlhf._fleet import Fleet
 from tms_integrations.rlhf._options import Options, parse_tags
-from tms_integrations.rlhf._push import Pusher
 from tms_integrations.rlhf._replica import Replica, on_each
 from tms_integrations.rlhf._roster import connect_all
 from tms_integrations.rlhf._sources import Weights
-from tms_integrations.rlhf._state import ReplicaState, RolloutError, note_states, report
+from tms_integrations.rlhf._state import ReplicaState
+from tms_integrations.rlhf._step import Step
 from tms_integrations.rlhf._timing import StepTimes
-
-_Failures = dict[int, Exception]  # by the index of the replica
 
 
 class Rollout:
@@ -67,15 +63,13 @@ class Rollout:
             timeout, in_flight, bucket_size, dtype, transport, checkpoint_dir, strict
         )
         self._replicas = connect_all(engines, options, api_key, admin_api_key)
-        self._pusher = Pusher(self._replicas, options)
-        self._timeout = options.timeout
-        self._lock = threading.RLock()
+        self._fleet = Fleet(self._replicas, options)
         self._last_step: StepTimes | None = None
 
     @property
     def states(self) -> tuple[ReplicaState, ...]:
         """Each replica's state, in the order of `engines`."""
-        return tuple(replica.state for replica in self._replicas)
+        return self._fleet.states
 
     @property
     def last_step(self) -> StepTimes | None:
@@ -116,74 +110,9 @@ class Rollout:
         if weights is not None:
             _sources.check_source(weights)
         state = None if trainer is None else state_of(trainer)
-        crew = _sharding.crew_of_step(weights, state)
-        with self._together(crew):
-            self._try_transports(crew, keep_weights, weights is not None or not keep_weights)
-            times = self._last_step = StepTimes()
-            with times._timing("release engines") as phase:
-                self.release_memory_occupation(keep_weights=keep_weights)
-                phase.bytes = self._engine_bytes()
-                crew.meet()  # Another rank may drive the engine on this rank's GPU.
-            with self._noting_states():
-                if state is not None:
-                    with times._timing("resume trainer") as phase:
-                        # The ranks of a trainer that is not sharded do not wait for each other.
-                        state.resume(timeout=settings.RESUME_TIMEOUT.get())
-                        phase.bytes = state.size_bytes
-                        crew.meet()
-                with times._timing("train"):
-                    yield
-                    crew.meet()
-            self._hand_back(weights, state, crew, times)
-
-    def _try_transports(self, crew: Crew, keep_weights: bool, must_push: bool) -> None:
-        """Refuse a step that could not end, before any rank has released anything."""
-        failures: _Failures = {}
-        with self._lock:
-            self._check("step", lambda replica: replica.check_can_release(TAGS, keep_weights))
-            if must_push:
-                self._check("step", self._pusher.routes.check)
-            self._pusher.routes.choose(self._replicas, crew, failures)
-            if must_push:
-                self._report("step", failures)
-        crew.meet()
-
-    def _hand_back(
-        self, weights: Weights | None, trainer: TrainerState | None, crew: Crew, times: StepTimes
-    ) -> None:
-        with self._lock:
-            with self._pausing(trainer, times), times._timing("push") as phase:
-                failures = on_each(self._replicas, Replica.refresh)
-                if weights is not None:
-                    with self._pushing(weights) as push:
-                        push(failures)
-                    phase.bytes = self._pusher.last_bytes
-            with times._timing("resume engines") as phase:
-                crew.meet()  # An engine needs the room that every rank has now made.
-                phase.bytes = self._engine_bytes()
-                ready = [replica for replica in self._replicas if replica.index not in failures]
-                failures |= on_each(ready, lambda replica: replica.resume(TAGS))
-            self._report("step", failures)
-
-    def _engine_bytes(self) -> int | None:
-        sizes = [one.size_bytes for one in self._replicas if one.size_bytes is not None]
-        return sum(sizes) if sizes else None
-
-    @contextlib.contextmanager
-    def _pausing(self, trainer: TrainerState | None, times: StepTimes) -> Iterator[None]:
-        """The optimizer's state leaves during the block, and the model after it, come what may."""
-        if trainer is None:
+        self._last_step = StepTimes()
+        with Step(self._fleet, weights, keep_weights, state, self._last_step).around_block():
             yield
-            return
-        with self._noting_states():
-            with times._timing("pause optimizer"):
-                trainer.start_optimizer_pause()
-            try:
-                yield
-            finally:
-                with times._timing("pause trainer") as phase:
-                    trainer.pause()
-                    phase.bytes = trainer.size_bytes
 
     def release_memory_occupation(
         self, tags: Tag | Iterable[Tag] | None = None, *, keep_weights: bool | None = None
@@ -199,16 +128,7 @@ class Rollout:
             ValueError: A tag is unknown.
             RolloutError: A replica could not be released.
         """
-        chosen, action = parse_tags(tags), "release_memory_occupation"
-        keep = keep_weights is None or keep_weights
-
-        def release(replica: Replica) -> None:
-            replica.refresh()
-            replica.release(chosen, keep)
-
-        with self._lock:
-            self._check(action, lambda replica: replica.check_can_release(chosen, keep_weights))
-            self._report(action, on_each(self._replicas, release))
+        self._fleet.release(parse_tags(tags), keep_weights)
 
     def resume_memory_occupation(self, tags: Tag | Iterable[Tag] | None = None) -> None:
         """Bring back the memory of `tags`. An engine serves once it has all, and valid weights.
@@ -220,12 +140,9 @@ class Rollout:
             ValueError: A tag is unknown.
             RolloutError: A replica could not be resumed, or needs a push before it can serve.
         """
-        chosen = parse_tags(tags)
-        with self._lock:
-            failures = on_each(self._replicas, Replica.refresh)
-            ready = [replica for replica in self._replicas if replica.index not in failures]
-            failures |= on_each(ready, lambda replica: replica.resume(chosen))
-            self._report("resume_memory_occupation", failures)
+        chosen, fleet = parse_tags(tags), self._fleet
+        with fleet.lock:
+            fleet.resume("resume_memory_occupation", chosen, fleet.refresh())
 
     def update_weights(self, named_tensors: Weights) -> None:
         """Replace the engines' weights, and drop what they cached from the old ones.
@@ -245,9 +162,10 @@ class Rollout:
                 undefined parameters. It stays out of service.
         """
         _sources.check_source(named_tensors)
-        with self._lock, self._pushing(named_tensors) as push:
-            self._check("update_weights", self._pusher.routes.check)
-            self._report("update_weights", push(on_each(self._replicas, Replica.refresh)))
+        fleet = self._fleet
+        with fleet.lock, fleet.pushing(named_tensors) as push:
+            fleet.check("update_weights", fleet.pusher.routes.check)
+            fleet.report("update_weights", push(fleet.refresh()))
 
     def generate(
         self, prompts: Iterable[Iterable[int]], *, max_new_tokens: int, n: int = 1, **sampling: Any
@@ -277,7 +195,7 @@ class Rollout:
         serving = [replica for replica in self._replicas if replica.state.serving]
         if not serving:
             refusal = EngineError("it takes no requests now")
-            self._raise("generate", dict.fromkeys(range(len(self._replicas)), refusal))
+            self._fleet.raise_for("generate", dict.fromkeys(range(len(self._replicas)), refusal))
         serving = serving[: len(batch)]
         shares: dict[int, list[Completion]] = {}
 
@@ -290,67 +208,17 @@ class Rollout:
             if len(replies) != len(share) * request.n:
                 raise EngineError(f"it gave {len(replies)} answers, not {len(share) * request.n}")
 
-        self._raise("generate", on_each(serving, complete))
+        self._fleet.raise_for("generate", on_each(serving, complete))
         return [completion for turn in sorted(shares) for completion in shares[turn]]
 
     def _refresh_unless_busy(self) -> None:
         """While another thread is in a call, that call keeps the states up to date."""
-        if self._lock.acquire(blocking=False):
+        if self._fleet.lock.acquire(blocking=False):
             try:
-                failures = on_each(self._replicas, Replica.refresh)
+                failures = self._fleet.refresh()
             finally:
-                self._lock.release()
+                self._fleet.lock.release()
             # A replica that was out of service already does not hold up the others.
-            self._raise("generate", {i: e for i, e in failures.items() if self.states[i].serving})
-
-    @contextlib.contextmanager
-    def _pushing(self, weights: Weights) -> Iterator[Callable[[_Failures], _Failures]]:
-        """Yields the function that pushes. All ranks that hold a shard run the block together."""
-
-        def push(failures: _Failures) -> _Failures:
-            try:
-                return self._pusher.push(source, crew, failures)
-            except Exception:
-                self._refresh_after_failure(self._replicas)
-                raise
-
-        with self._noting_states():
-            source, crew = _sharding.crew_of_push(weights)
-            with self._together(crew):
-                yield push
-
-    @contextlib.contextmanager
-    def _together(self, crew: Crew) -> Iterator[None]:
-        try:
-            with crew.together(self._timeout):
-                yield
-        except CrewError as error:
-            error.states = self.states
-            note_states(error, self.states)
-            raise
-
-    def _check(self, action: str, check: Callable[[Replica], None]) -> None:
-        """Refuse before any replica has changed."""
-        self._raise(action, on_each(self._replicas, check))
-
-    def _report(self, action: str, failures: _Failures) -> None:
-        """Raise for `failures`, with the states that the engines have now."""
-        if failures:
-            self._refresh_after_failure([self._replicas[index] for index in failures])
-            self._raise(action, failures)
-
-    def _refresh_after_failure(self, replicas: list[Replica]) -> None:
-        on_each([each for each in replicas if each.answers], Replica.refresh_after_failure)
-
-    def _raise(self, action: str, failures: _Failures) -> None:
-        report(action, failures, [replica.name for replica in self._replicas], self.states)
-
-    @contextlib.contextmanager
-    def _noting_states(self) -> Iterator[None]:
-        try:
-            yield
-        except RolloutError:
-            raise
-        except BaseException as error:
-            note_states(error, self.states)
-            raise
+            self._fleet.raise_for(
+                "generate", {i: e for i, e in failures.items() if self.states[i].serving}
+            )

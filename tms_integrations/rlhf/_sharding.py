@@ -13,18 +13,27 @@ from tms_integrations._torch import distributed
 from tms_integrations.rlhf import _sources
 from tms_integrations.rlhf._crew import ALONE, Crew
 
+# In seconds. A rank that drives engines is often the last, because it generates. Both are far below
+# the timeout of a collective, in which the missing ranks may be waiting.
+_DRIVER_WAITS, _OTHERS_WAIT = 30, 120
 # A crew counts its calls, so it has to outlive the Rollouts that use it.
 _crews: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Crew]] = weakref.WeakKeyDictionary()
 
 
-def crew_of_step(weights: object, trainer: TrainerState | None) -> Crew:
-    """A function or an iterator cannot be looked into yet, so the trainer speaks for it."""
+def crew_of_step(weights: object, trainer: TrainerState | None, drives_engines: bool) -> Crew:
+    """A function or an iterator cannot be looked into yet, so the trainer speaks for it.
+
+    Without a trainer, some ranks may make no step and only push. The first step finds that out.
+    """
     if not _has_other_ranks():
         return ALONE
     tensors = _visible(weights)
     if tensors is None and trainer is not None:
         tensors = [tensor for thing in trainer.things for tensor in _visible(thing) or [thing]]
-    return _crew_of(tensors or [])
+    crew = _crew_of(tensors or [])
+    if crew.alone or trainer is not None:
+        return crew
+    return crew if crew.roll_call(_DRIVER_WAITS if drives_engines else _OTHERS_WAIT) else ALONE
 
 
 def crew_of_push(weights: _sources.Weights) -> tuple[_sources.Weights, Crew]:

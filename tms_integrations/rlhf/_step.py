@@ -1,0 +1,94 @@
+"""The phases of `Rollout.step`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tms_integrations import settings
+from tms_integrations._engines.client.protocol import TAGS
+from tms_integrations._offload import TrainerState
+from tms_integrations.rlhf import _sharding
+from tms_integrations.rlhf._fleet import Failures, Fleet
+from tms_integrations.rlhf._sources import Weights
+from tms_integrations.rlhf._timing import StepTimes
+
+
+class Step:
+    def __init__(
+        self,
+        fleet: Fleet,
+        weights: Weights | None,
+        keep_weights: bool,
+        trainer: TrainerState | None,
+        times: StepTimes,
+    ) -> None:
+        self._fleet, self._weights, self._keep_weights = fleet, weights, keep_weights
+        self._trainer, self._timing = trainer, times._timing
+        self._crew = _sharding.crew_of_step(weights, trainer, bool(fleet.replicas))
+
+    @contextlib.contextmanager
+    def around_block(self) -> Iterator[None]:
+        with self._fleet.together(self._crew):
+            self._try_transports()
+            with self._timing("release engines") as phase:
+                self._fleet.release(TAGS, self._keep_weights)
+                phase.bytes = self._fleet.size_bytes
+                self._crew.meet()  # Another rank may drive the engine on this rank's GPU.
+            with self._fleet.noting_states():
+                self._resume_trainer()
+                with self._timing("train"):
+                    yield
+                    self._crew.meet()
+            with self._fleet.lock:
+                with self._pausing_trainer():
+                    failures = self._push()
+                with self._timing("resume engines") as phase:
+                    self._crew.meet()  # An engine needs the room that every rank has now made.
+                    phase.bytes = self._fleet.size_bytes
+                    self._fleet.resume("step", TAGS, failures)
+
+    def _try_transports(self) -> None:
+        """Refuse a step that could not end, before any rank has released anything."""
+        fleet, routes = self._fleet, self._fleet.pusher.routes
+        must_push = self._weights is not None or not self._keep_weights
+        failures: Failures = {}
+        with fleet.lock:
+            fleet.check("step", lambda one: one.check_can_release(TAGS, self._keep_weights))
+            if must_push:
+                fleet.check("step", routes.check)
+            routes.choose(fleet.replicas, self._crew, failures)
+            if must_push:
+                fleet.report("step", failures)
+        self._crew.meet()
+
+    def _resume_trainer(self) -> None:
+        if self._trainer is not None:
+            with self._timing("resume trainer") as phase:
+                # Ranks that are no crew have not waited for each other's engines.
+                self._trainer.resume(timeout=settings.RESUME_TIMEOUT.get())
+                phase.bytes = self._trainer.size_bytes
+                self._crew.meet()
+
+    def _push(self) -> Failures:
+        with self._timing("push") as phase:
+            failures = self._fleet.refresh()
+            if self._weights is not None:
+                with self._fleet.pushing(self._weights) as push:
+                    failures = push(failures)
+                phase.bytes = self._fleet.pusher.last_bytes
+        return failures
+
+    @contextlib.contextmanager
+    def _pausing_trainer(self) -> Iterator[None]:
+        """The optimizer's state leaves during the block, and the model after it, come what may."""
+        if self._trainer is None:
+            yield
+            return
+        with self._fleet.noting_states():
+            with self._timing("pause optimizer"):
+                self._trainer.start_optimizer_pause()
+            try:
+                yield
+            finally:
+                with self._timing("pause trainer") as phase:
+                    self._trainer.pause()
+                    phase.bytes = self._trainer.size_bytes
