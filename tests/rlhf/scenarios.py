@@ -154,7 +154,9 @@ class Scenarios:
         assert_same(*self.output(), *self.outputs[index])
 
     def engine_contexts(self):
-        return self.is_server and gpus.contexts([one.pid for one in self.engine.processes()])
+        if self.is_server and not gpus.only_one():
+            return gpus.contexts([one.pid for one in self.engine.processes()])
+        return None
 
     def tokens_of_replica(self, rank):
         if self.setting.startswith("sglang"):
