@@ -31,6 +31,7 @@ from tests.engines.models import write_llama
 from tests.rlhf import gpus
 from tms_integrations import cli
 from tms_integrations import torch_memory_saver as saver
+from tms_integrations._engines.plugin.support import release_of
 from tms_integrations.rlhf import Rollout, RolloutError
 
 BUCKET = 16 << 20
@@ -182,13 +183,16 @@ class Scenarios:
     def check_steps_within_the_memory_bound(self):
         largest = max(tensor.nbytes for tensor in self.weights[0].values())
         assert largest > 2 * BUCKET
+        bound = largest + (2 << 20)
+        if self.setting.startswith("vllm") and release_of(metadata.version("vllm")) < (0, 35):
+            bound += 2 * BUCKET  # It reloads layer by layer, and holds buckets until one is whole.
         for index in (0, 1, 0):
             with self.rollout.step(self.weights[index]):
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_reserved()
             if self.setting != "vllm_inline":  # there, these are the engine's figures too
-                assert torch.cuda.max_memory_reserved() - before <= largest + (2 << 20)
+                assert torch.cuda.max_memory_reserved() - before <= bound
                 assert torch.cuda.memory_reserved() == before
             self.expect(index)
 

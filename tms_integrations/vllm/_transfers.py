@@ -98,6 +98,10 @@ def receiving(engine: Any, model: Any, count: int) -> Iterator[None]:
     try:
         yield
     finally:
-        finished.set()
         model.load_weights = load
+        try:
+            # The trainer ends the group when it hears of an error, so no broadcast may be left.
+            torch.cuda.current_stream().synchronize()
+        finally:
+            finished.set()
     raise_if_lost()

@@ -64,7 +64,7 @@ def _holders_of_copies(owner: object, name: str) -> Iterator[type]:
 
     Ray makes such a class for each actor, and an actor loads plugins only in its constructor.
     """
-    pending = type.__subclasses__(owner) if isinstance(owner, type) else []
+    pending: list[type] = type.__subclasses__(owner) if isinstance(owner, type) else []
     while pending:
         subclass = pending.pop()
         if getattr(vars(subclass).get(name), "__wrapped__", None) is getattr(owner, name):

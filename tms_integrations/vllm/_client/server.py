@@ -62,7 +62,8 @@ class ServerClient(BaseClient):
         return self._server.post("/wake_up", self._read_status, query={"tags": tags}) == "awake"
 
     def _read_status(self, reply: Any) -> str | None:
-        return _STATUS(reply) if self._features.reports_wake else nothing(reply)
+        read = _STATUS if self._features.reports_wake else nothing
+        return read(reply)
 
     def _release_cache(self) -> None:
         self._server.post("/release_kv_cache_memory", _STATUS)
