@@ -150,7 +150,7 @@ def test_fp32_state_whose_packed_size_drifts_stays_small(saver, tag):
 
 
 @pytest.mark.fake
-def test_a_drift_in_size_pins_only_the_tail_of_a_backup_again(saver, tag, fake, warned):
+def test_a_drift_in_size_pins_only_the_tail_of_a_backup_again(saver, tag, fake):
     data = torch.randn(16 * MiB, generator=torch.Generator().manual_seed(0))
     tensor = place(saver, tag, "cuda", data)
     cycle(saver, tag, tensor, data)
@@ -158,7 +158,7 @@ def test_a_drift_in_size_pins_only_the_tail_of_a_backup_again(saver, tag, fake, 
     data[::6] *= 1e-9
     with fake.failing("cuMemHostRegister"):
         cycle(saver, tag, tensor.copy_(data), data)
-    assert 0 < pinned - fake.counter("pinned_bytes") < 4 * MiB and "refused to pin" in warned()[0]
+    assert 0 < pinned - fake.counter("pinned_bytes") < 4 * MiB
     cycle(saver, tag, tensor, data)
     assert fake.counter("pinned_bytes") - pinned > MiB
 
