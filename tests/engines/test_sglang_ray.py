@@ -3,12 +3,20 @@
 import sys
 from types import SimpleNamespace
 
-from tests.rlhf.test_ray import ray  # noqa: F401
+import pytest
+
+from tests.rlhf import local_ray
 from tms_integrations import sglang as plugin
 from tms_integrations.sglang import _plugin
 
 
-def test_a_scheduler_actor_gets_the_plugins_and_the_settings(ray, monkeypatch):  # noqa: F811
+@pytest.fixture
+def ray():
+    with local_ray.running() as ray:
+        yield ray
+
+
+def test_a_scheduler_actor_gets_the_plugins_and_the_settings(ray, monkeypatch):
     @ray.remote
     class SchedulerActor:
         def __new__(cls, *args, **kwargs):
