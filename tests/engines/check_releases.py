@@ -9,6 +9,7 @@ fetches their wheels with pip, keeps their Python files in FOLDER, and imports n
 import argparse
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -29,7 +30,8 @@ _ROUTE = re.compile(r"""^\s*@[\w.]+\(\s*["'](/[^"']*)["']""", re.MULTILINE)
 def _pip(*arguments):
     # Only the source is read, so it does not matter which Python a release asks for.
     command = [sys.executable, "-m", "pip", *arguments, "--ignore-requires-python"]
-    return subprocess.check_output([*command, "--only-binary=:all:"], text=True)
+    audible = os.environ | {"PIP_QUIET": "0"}  # A quiet pip lists no versions.
+    return subprocess.check_output([*command, "--only-binary=:all:"], text=True, env=audible)
 
 
 def supported_versions(engine):

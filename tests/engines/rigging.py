@@ -5,6 +5,7 @@ protocols and results, and nothing about speed, peer access or custom all-reduce
 """
 
 import contextlib
+import ctypes
 import importlib
 import os
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 _FOLDER = "TEST_RIGGING_FOLDER"
 _ONE_GPU = "TEST_RIGGING_ONE_GPU"
+ANY_NCCL = "TEST_RIGGING_ANY_NCCL"  # Set it for a vLLM that is to take weights by NCCL.
 _RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 _ENTRY_POINTS = f"""\
 [sglang.srt.plugins]
@@ -95,6 +97,13 @@ def in_vllm():
         return [0] * ranks if ranks > 1 and os.environ[_ONE_GPU] else resolve(args)
 
     EngineArgs._resolve_device_ids = device_ids
+    if ANY_NCCL in os.environ:
+        # vLLM gives up on an NCCL that lacks any function, also one that a push never calls.
+        # The NCCL of torch 2.11 cannot suspend a communicator.
+        from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
+
+        library, wanted = ctypes.CDLL("libnccl.so.2"), NCCLLibrary.exported_functions
+        NCCLLibrary.exported_functions = [one for one in wanted if hasattr(library, one.name)]
 
 
 def _in_any_engine():

@@ -25,7 +25,8 @@ def start(engine, model, folder, transport, gpu):
         server.api_key = KEY
         return server
     args = {"weight_transfer_config": {"backend": transport}}
-    return servers.VllmServer(model, folder, args, gpus.showing(gpu) | INSECURE)
+    env = gpus.showing(gpu) | INSECURE | {rigging.ANY_NCCL: "1"}
+    return servers.VllmServer(model, folder, args, env)
 
 
 def connect(transport, *replicas):

@@ -67,6 +67,12 @@ def test_multi_rank_ray_example(engine, tmp_path):
 
 
 @pytest.mark.parametrize("engine", marked(ENGINES))
+def test_an_engines_own_ray_workers_get_the_plugin_and_its_settings(engine, tmp_path):
+    pytest.importorskip("ray")
+    assert passes("ray_workers_scenario", engine, tmp_path)
+
+
+@pytest.mark.parametrize("engine", marked(ENGINES))
 def test_the_example_learns_in_flat_memory(engine, tmp_path):
     if engine == "sglang":
         env = launch.sglang_environment(tmp_path)
