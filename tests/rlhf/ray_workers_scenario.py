@@ -27,6 +27,8 @@ def start(engine, model):
         return started, started.shutdown
     import vllm
 
+    import tests.engines.vllm_probe  # noqa: F401 (it lets vLLM shut down on torch 2.11)
+
     llm = vllm.LLM(model, distributed_executor_backend="ray", **launch.VLLM_ARGS | IPC)
     return llm, llm.llm_engine.engine_core.shutdown
 
