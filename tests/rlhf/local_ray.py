@@ -1,12 +1,19 @@
 """A Ray of this process's own, on loopback, that reports nothing to anyone."""
 
 import contextlib
+import functools
 import os
 import tempfile
 
 import pytest
 
 from tests.conftest import ROOT, python_environment
+
+
+@functools.cache
+def _home():
+    """Ray saves a token there when it first starts in a process, and needs it at later starts."""
+    return tempfile.TemporaryDirectory()
 
 
 @contextlib.contextmanager
@@ -20,7 +27,7 @@ def running(num_gpus=0):
         patch.setenv("RAY_JEMALLOC_LIB_PATH", "")  # it cannot load beside the fake driver
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        patch.setenv("HOME", folder)  # Ray saves a token there
+        patch.setenv("HOME", _home().name)
         paths = [python_environment()["PYTHONPATH"], str(ROOT / "examples")]
         patch.setenv("PYTHONPATH", os.pathsep.join(paths))
         patch.syspath_prepend(paths[1])
