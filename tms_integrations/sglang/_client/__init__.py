@@ -1,1 +1,0 @@
-"""The parts of `sglang.client`. They run outside the schedulers."""
