@@ -126,13 +126,18 @@ def gpu_mib() -> int:
     return int(sum(user.usedGpuMemory or 0 for user in users if user.pid in ours)) >> 20
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def make_parser(doc: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("--engine", choices=["sglang", "vllm"], required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this example needs a GPU")

@@ -7,9 +7,7 @@ Each bundle of a placement group is one GPU, and holds one rank of the trainer a
 Rank 0 drives both replicas, but each replica gets its weights from the rank on its own GPU.
 """
 
-import argparse
 import functools
-import json
 import os
 import socket
 import tempfile
@@ -115,12 +113,7 @@ def train(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--engine", choices=["sglang", "vllm"], required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
+    parser = task.make_parser(__doc__)
     args = parser.parse_args()
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
