@@ -1,0 +1,1 @@
+"""The parts of `sglang.client`. They run outside the schedulers."""
