@@ -226,7 +226,7 @@ def test_workers_leave_a_group_whose_trainer_has_gone(joined, wire):
 
 @pytest.mark.vllm
 def test_a_call_that_is_stuck_in_nccl_is_left_and_aborted_only_afterwards(joined, wire):
-    wire.stuck, joined.sender._timeout = threading.Event(), 0.05
+    wire.stuck, joined.sender._thread.timeout = threading.Event(), 0.05
     with pytest.raises(NoAnswerError, match="did not receive a bucket within the timeout"):
         joined.send()
     assert not wire.aborted.is_set()
@@ -258,8 +258,8 @@ def test_nccl_is_not_entered_unless_every_worker_comes(make_sender, wire, arriva
             socket.create_connection((group.address, group.port)).close()
         with pytest.raises(EngineError, match="did not join"):
             sender.connect()
-        sender._thread.join(PATIENCE)
-    assert not sender._thread.is_alive() and not new_id.called
+        sender._thread._thread.join(PATIENCE)
+    assert sender._thread.close_and_wait() and not new_id.called
 
 
 def test_closing_ends_the_wait(make_sender):

@@ -1,21 +1,19 @@
 """Broadcasts that end within a time limit, and whose failure never ends the process."""
 
-import atexit
 import contextlib
 import datetime
+import functools
 import os
-import queue
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from tms_integrations._torch.nccl_thread import NcclThread
+
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
-_POLL_SECONDS = 0.0005
-_ABORT_SECONDS = 5.0
 _environment = threading.Lock()
 
 
@@ -73,82 +71,39 @@ def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
             yield
 
 
-class Channel:
-    """Broadcasts from rank 0 of a group that has no watchdog.
-
-    NCCL blocks without limit while it connects, and is not safe to abort meanwhile. So one thread
-    of the channel's own makes every call, the abort too, and callers only wait for that thread.
-    """
+class Channel(NcclThread):
+    """Broadcasts from rank 0 of a group that has no watchdog."""
 
     def __init__(self, make_group: Callable[[], Any], device: torch.device, timeout: float) -> None:
-        self._timeout = timeout
-        self._why_closed: str | None = None
-        self._jobs: queue.SimpleQueue[tuple[torch.Tensor, threading.Event] | None]
-        self._jobs = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, args=(make_group, device), daemon=True)
-        # A thread that comes back from torch while Python shuts down would abort the process.
-        atexit.register(self.close_and_wait)
-        self._thread.start()
-
-    @property
-    def closed(self) -> bool:
-        return self._why_closed is not None
-
-    def require_open(self) -> None:
-        if self.closed:
-            raise RuntimeError(self._why_closed)
+        self._group: Any = None
+        super().__init__(timeout, self._abort)
+        self.begin(functools.partial(self._connect, make_group, device))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """No stream may still be using `tensor`. A failure closes the channel."""
         self.require_open()
-        done, deadline = threading.Event(), time.monotonic() + self._timeout
-        self._jobs.put((tensor, done))
-        while not done.wait(0.02):
-            if time.monotonic() > deadline:
-                self.time_out()
-            if self.closed:
-                self.close_and_wait()
-                self.require_open()
+        with contextlib.suppress(RuntimeError):
+            if self.run(functools.partial(self._broadcast, tensor)):
+                return
+            self.time_out()
+        self.close_and_wait()
+        self.require_open()
 
     def time_out(self) -> None:
-        self.close(f"the group's members did not all take part within {self._timeout:g} s")
+        self.close(f"the group's members did not all take part within {self.timeout:g} s")
 
-    def close(self, why: str = "the group was closed") -> None:
-        """Have the group aborted. Any thread may call this, and it does not wait."""
-        self._why_closed = self._why_closed or why
-        self._jobs.put(None)
+    def _connect(self, make_group: Callable[[], Any], device: torch.device) -> None:
+        if (stream := new_stream(device)) is not None:
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
+        self._group = make_group()
 
-    def close_and_wait(self) -> bool:
-        """Returns False if the thread is still stuck in NCCL."""
-        self.close()
-        self._thread.join(min(self._timeout, _ABORT_SECONDS))
-        return not self._thread.is_alive()
-
-    def _work(self, make_group: Callable[[], Any], device: torch.device) -> None:
-        try:
-            with on_stream(new_stream(device)):
-                self._serve(make_group())
-        except Exception as error:
-            self.close(str(error))
-        atexit.unregister(self.close_and_wait)
-
-    def _serve(self, group: Any) -> None:
-        try:
-            while self._run_next(group):
-                pass
-        except Exception as error:
-            self.close(str(error))
-        group.abort()
-
-    def _run_next(self, group: Any) -> bool:
-        job = self._jobs.get()
-        if job is None:
-            return False
-        done, work = job[1], group.broadcast([job[0]], dist.BroadcastOptions())
-        while not work.is_completed():
-            self.require_open()
-            time.sleep(_POLL_SECONDS)
+    def _broadcast(self, tensor: torch.Tensor) -> None:
+        work = self._group.broadcast([tensor], dist.BroadcastOptions())
+        self.wait_until(work.is_completed)
         work.wait()  # This raises if it completed with an error.
-        del job, work  # The caller may free the tensor next.
-        done.set()
-        return True
+
+    def _abort(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()

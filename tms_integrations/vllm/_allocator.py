@@ -88,7 +88,7 @@ class Allocator:
         return self.memory.resume(due)
 
     def get_current_usage(self) -> int:
-        return sum(segment.size for segment in _memory.segments() if segment.tag in self.tags)
+        return sum(map(_memory.size_bytes, self.tags))
 
     @property
     def pointer_to_data(self) -> dict[int, Any]:
