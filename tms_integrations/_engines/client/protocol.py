@@ -74,13 +74,20 @@ class WeightsStatus:
     version: int
     undefined: frozenset[str]  # the engine's names for the parameters
     half_updated: bool
+    adapter: str | None = None  # the name of the pushed adapter that requests get
+    shared: bool = False  # another process has mapped the weights
+    base_id: str | None = None  # changes whenever the weights do; None while they are not valid
 
     @classmethod
     def of(cls, reports: Sequence[Mapping[str, Any]]) -> WeightsStatus:
+        base_ids = [report["base_id"] for report in reports]
         return cls(
             version=max(int(report["version"]) for report in reports),
             undefined=frozenset(name for report in reports for name in report["undefined"]),
             half_updated=any(report["half_updated"] for report in reports),
+            adapter=next((report["adapter"] for report in reports if report["adapter"]), None),
+            shared=any(report["shared"] for report in reports),
+            base_id=" ".join(base_ids) if all(base_ids) else None,
         )
 
 
@@ -132,6 +139,11 @@ class Traits:
     nccl_obstacle: str | None = None
     disk_obstacle: str | None = None
     sender: type[Sender] | None = None  # the trainer's end of this engine's NCCL update
+    adapter_obstacle: str | None = "the engine does not take adapters"
+    max_adapter_rank: int = 0
+    # The last parts of the checkpoint's names for the layers that may have an adapter, such as
+    # "q_proj". None if the engine does not tell.
+    adapter_targets: frozenset[str] | None = None
 
 
 class Entry(NamedTuple):
@@ -166,6 +178,20 @@ class Bucket:
     # These two serve only for an engine that does not tell its ranks' GPUs.
     gpu: str  # the UUID of the GPU that holds the buffer
     host_gpus: Sequence[str]  # the UUIDs of all this host's GPUs
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A whole LoRA adapter, for every rank. Each field can be written as JSON.
+
+    It is plain LoRA: all layers have the rank `r`, and `lora_alpha` equals `r`, because the scaling
+    is in the tensors. These have the names of peft's files, such as
+    "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight".
+    """
+
+    name: str  # never used twice
+    config: dict[str, Any]  # as in peft's adapter_config.json; `target_modules` is a list
+    source: dict[str, Any]  # a rank gets the tensors by giving this to `plugin.adapters.read`
 
 
 @dataclass(frozen=True)
@@ -245,8 +271,27 @@ class Client(Protocol):
     def reload(self, folder: str) -> Outcome | None:
         """A whole update, from safetensors files. It ends as `end_update` does."""
 
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        """Put `adapter` in place of the one that was pushed before. None only removes that one.
+
+        From then on, every request that names no adapter gets this one, whoever sends it, and
+        nothing that was cached under the old one is used. The adapter lasts through any release.
+        The engine is drained and has its weights, but its KV cache may be released. The weights
+        count as half-updated until `commit`.
+
+        It raises EngineError if any rank fails, or would leave a tensor unused. It needs the
+        plugin.
+        """
+
+    def ask_ranks(self, question: dict[str, Any]) -> list[Any]:
+        """What `plugin.questions.answer` returns on each rank, in the order of `Traits.gpus`.
+
+        Both can be written as JSON, and may take 200 kB. The engine may be serving. It raises
+        EngineError, with the cause, if any rank raises. It needs the plugin.
+        """
+
     def commit(self, version: int) -> None:
-        """Declare the update that has just ended valid."""
+        """Declare the update that has just ended valid, and any change of the adapter."""
 
     def cancel_update(self) -> None:
         """Close an update that failed, so that the engine lets go of its buckets."""

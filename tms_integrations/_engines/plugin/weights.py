@@ -8,7 +8,8 @@ outcome and has committed it.
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,7 @@ import torch
 from tms_integrations._engines.plugin import markers
 from tms_integrations._engines.plugin.loading import LoadWatch
 from tms_integrations._engines.wording import some_of
-from tms_integrations.errors import PausedMemoryError
+from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
 Parameters = Mapping[str, torch.Tensor]
 
@@ -51,6 +52,10 @@ class WeightState:
     def __init__(self, models: Models, logger: logging.Logger) -> None:
         self.models = models
         self.version = 0
+        self.adapter: str | None = None  # the name of the pushed adapter
+        self.is_shared: Callable[[], bool] = lambda: False  # `sharing` replaces this
+        self._adapter_uncommitted = False
+        self._base_id = uuid.uuid4().hex
         self._logger = logger
         self._undefined: dict[str, markers.Markable] = {}
         self._to_mark: list[str] = []  # those that were dropped, until their memory is back
@@ -79,6 +84,8 @@ class WeightState:
         self.resident = False
         self._undefined.update(markables)
         self._to_mark = list(markables)
+        if markables:
+            self._base_id = uuid.uuid4().hex
 
     def resumed(self) -> None:
         with self._timed():
@@ -86,8 +93,27 @@ class WeightState:
                 self._undefined[name].mark()
         self.resident, self._to_mark, self._checked = True, [], False
 
+    def require_unshared(self, action: str) -> None:
+        """Call before anything releases or writes the weights. `action` is a verb."""
+        if self.is_shared():
+            raise MemorySaverError(
+                f"cannot {action} the weights, because a trainer shares them. That ends when the "
+                "trainer frees its model, or exits"
+            )
+
+    @contextlib.contextmanager
+    def replacing_adapter(self, name: str | None) -> Iterator[None]:
+        """Put this around the engine's unloading of the old adapter and loading of the new one."""
+        if not self.resident:
+            raise PausedMemoryError("the weights are released, so they cannot take an adapter")
+        self._adapter_uncommitted, self._checked = True, False
+        self.adapter = name or self.adapter  # A failure may leave either of the two loaded.
+        yield
+        self.adapter = name
+
     def begin_push(self) -> None:
         """Call while no update is open."""
+        self.require_unshared("update")
         if not self.resident:
             raise PausedMemoryError("the weights are released, so they cannot take a push")
         self._outcome = None
@@ -121,6 +147,7 @@ class WeightState:
 
     def update_finished(self, failure: str | None = None) -> None:
         self._updating = self._finishes_after_load = False
+        self._base_id = uuid.uuid4().hex
         self._look_for_markers()
         if self._watch is not None:
             self._damaged = failure is not None
@@ -139,6 +166,7 @@ class WeightState:
 
     def commit_push(self, version: int) -> None:
         self.version, self._half_loaded, self._outcome = version, set(), None
+        self._adapter_uncommitted = False
 
     def check_once(self) -> bool:
         """Before the first forward pass after a change, warn of invalid weights and return True."""
@@ -171,7 +199,10 @@ class WeightState:
         return {
             "version": self.version,
             "undefined": list(self._undefined),
-            "half_updated": unfinished,
+            "half_updated": unfinished or self._adapter_uncommitted,
+            "adapter": self.adapter,
+            "shared": self.is_shared(),
+            "base_id": None if unfinished or self._undefined else self._base_id,
             "push": self._outcome,
             "marker_seconds": self._marker_seconds,
         }
