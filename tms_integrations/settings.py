@@ -32,6 +32,18 @@ def _parse_host_limit(text: str) -> int | None:
     return parse_size(text)
 
 
+def _parse_idle_time(text: str) -> float | None:
+    word = text.strip().lower()
+    if word in ("off", "false", "no", "none"):
+        return None
+    if word in ("0", "1", "never"):
+        raise ValueError(
+            "it has more than one meaning. Write off, or a time with its unit such as 1s, or "
+            "forever for only when a neighbour needs the room"
+        )
+    return parse_seconds(word)
+
+
 def _parse_folder(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text.strip())))
 
@@ -94,6 +106,12 @@ PREPARE: Option[bool | None] = Option(
 RESUME_TIMEOUT = Option(
     "TMS_RESUME_TIMEOUT", parse_seconds, 60.0, "how long the engine plugins wait for memory"
 )
+IDLE_SLEEP: Option[float | None] = Option(
+    "TMS_IDLE_SLEEP", _parse_idle_time, None, "idle time after which an engine releases its memory"
+)
+IDLE_RELEASE_CONTEXT: Option[float | None] = Option(
+    "TMS_IDLE_RELEASE_CONTEXT", _parse_idle_time, None, "and after which it releases its context"
+)
 OFFLOAD = _switch("TMS_OFFLOAD", False, "let verl's FSDP2 engine offload through this package")
 
 INIT_ENABLE = _switch("TMS_INIT_ENABLE", False, "with the hook: tag every cudaMalloc 'default'")
@@ -112,6 +130,10 @@ def backup_folder() -> Path:
     return Path(os.path.abspath(next(usable, "/tmp")))
 
 
+def _is_set(option: Option[Any]) -> bool:
+    return bool(os.environ.get(option.variable, "").strip())
+
+
 def likely_mistakes() -> list[str]:
     """Settings that are valid, but hardly what was meant: a missing unit, a misspelt name."""
     found = []
@@ -120,6 +142,11 @@ def likely_mistakes() -> list[str]:
         found.append(
             f"{HOST_LIMIT.variable}={limit} has no unit, so it means {limit} bytes, and all "
             f"backups go to disk. Did you mean {limit}GiB?"
+        )
+    if _is_set(IDLE_RELEASE_CONTEXT) and not _is_set(IDLE_SLEEP):
+        found.append(
+            f"{IDLE_RELEASE_CONTEXT.variable} has no effect without {IDLE_SLEEP.variable}, since "
+            "only an engine that has fallen asleep releases its context."
         )
     known = [*(option.variable for option in OPTIONS), *_UPSTREAM_VARIABLES]
     for name in sorted(os.environ.keys() - known):

@@ -22,6 +22,7 @@ LAYERS = [
     ["saver"],
     ["_guards"],
     ["_memory"],
+    ["_neighbours"],
     ["_torch", "_native"],
     ["errors", "settings"],
     ["_base"],

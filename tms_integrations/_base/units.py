@@ -10,7 +10,8 @@ _NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
 _SECONDS_IN = {
     **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
-    **dict.fromkeys(["h", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
     "ms": 0.001,
 }
 
@@ -36,10 +37,19 @@ def parse_seconds(text: str) -> float:
     word = text.strip().lower()
     if word in ("inf", "forever"):
         return math.inf
-    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", word)
-    if match is None or match[2] not in _SECONDS_IN:
-        raise ValueError("expected a time such as 30, 90s or 5 min")
-    return float(match[1]) * _SECONDS_IN[match[2]]
+    parts = re.findall(_NUMBER + r"\s*([a-z]*)", word)
+    # In a time of several parts, such as 1h30m, each part needs its unit.
+    is_time = re.fullmatch(rf"{_NUMBER}|({_NUMBER}\s*[a-z]+\s*){{1,4}}", word)
+    if not is_time or any(unit not in _SECONDS_IN for _, unit in parts):
+        raise ValueError("expected a time such as 30, 90s, 5 min, 1h30m or forever")
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.3g} s"
 
 
 def format_bytes(nbytes: int) -> str:

@@ -10,6 +10,7 @@ from tms_integrations._memory.checks import device_number
 from tms_integrations._memory.figures import Stats, TagStats
 from tms_integrations._memory.graphs import capture, graph_pool
 from tms_integrations._memory.progress import Progress, run_with_progress
+from tms_integrations._memory.publishing import publish
 from tms_integrations._memory.reclaim import trim
 from tms_integrations._memory.regions import disable, process_choices, region
 from tms_integrations._memory.tags import (

@@ -1,9 +1,15 @@
-"""What the driver's management library says of this process."""
+"""What the driver's management library says of GPU memory. None of this is a CUDA call."""
 
 import contextlib
 import functools
 import os
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class GpuMemory(NamedTuple):
+    number: int  # as nvidia-smi counts the GPUs
+    free: int
+    total: int
 
 
 @functools.cache
@@ -29,3 +35,33 @@ def process_bytes() -> int | None:
             )
             shares += [u.usedGpuMemory for u in users if u.pid == os.getpid() and u.usedGpuMemory]
     return sum(shares) if shares else None
+
+
+def gpu_memory(uuid: str) -> GpuMemory:
+    """The memory of a GPU or a MIG instance. Raises OSError if NVML does not tell."""
+    nvml = _nvml()
+    if nvml is None:
+        raise OSError("the driver's library libnvidia-ml.so.1 (NVML) cannot be loaded")
+    try:
+        handle, number = _find(uuid)
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError as error:
+        raise OSError(f"NVML cannot read the memory of the GPU {uuid}: {error}") from None
+    return GpuMemory(number, memory.free, memory.total)
+
+
+def bare_uuid(uuid: str) -> str:
+    """A UUID as torch prints it. NVML and nvidia-smi put "GPU-" or "MIG-" in front."""
+    return uuid.removeprefix("GPU-").removeprefix("MIG-")
+
+
+@functools.cache
+def _find(uuid: str) -> tuple[Any, int]:
+    """The handle of a GPU or a MIG instance, and the GPU's number."""
+    nvml = _nvml()
+    try:
+        handle = whole = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except nvml.NVMLError_NotFound:
+        handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+        whole = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+    return handle, nvml.nvmlDeviceGetIndex(whole)

@@ -1,10 +1,11 @@
 """Pauses and resumes an engine's tags, and reports that in the log and the metrics."""
 
 import contextlib
+import gc
 import logging
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,16 @@ import torch
 from tms_integrations import __version__, _memory, settings
 from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.plugin import metrics
+from tms_integrations._engines.plugin.idle import Footprint
 from tms_integrations._engines.plugin.parameters import address_of, in_tag
 from tms_integrations._engines.plugin.weights import Parameters, WeightState, describe_problem
+from tms_integrations._native import checkpoint
+from tms_integrations._neighbours import this_process
 
-WEIGHTS = "weights"  # Both engines give their models this tag.
+# Both engines have these tags.
+WEIGHTS = "weights"
+KV_CACHE = "kv_cache"
+_CONTEXT_BYTES = 1 << 30  # a generous guess, for where NVML does not know this process
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ class EngineMemory:
         self._logger = logger
         self._last_backups: dict[str, str | None] = {}
         self._last_dropped: Parameters = {}
+        self._last_report: dict[str, Any] = {}
+        self._last_footprint: Footprint | None = None
+        this_process().serves_engine(f"{engine} {worker}")
         logger.info("tms-integrations %s manages the GPU memory of %s", __version__, engine)
 
     def require_weights(self) -> WeightState:
@@ -66,8 +76,10 @@ class EngineMemory:
         `kept` holds the tags that a release will keep, each with its backup.
         """
         asked = settings.PREPARE.get()
+        # A neighbour's request may be waiting for the first release of an engine that idles.
+        by_default = prepare_by_default or settings.IDLE_SLEEP.get() is not None
         self.publish()
-        if kept and (prepare_by_default if asked is None else asked):
+        if kept and (by_default if asked is None else asked):
             _memory.prepare(kept)
 
     def reserve(self, release: Release) -> None:
@@ -104,22 +116,62 @@ class EngineMemory:
         backups = {tag: self._last_backups.get(tag) for tag in tags}
         self.release(Release(backups, self._last_dropped))
 
+    def count_outside_cache(self, figures: Callable[[], tuple[int, int]]) -> None:
+        """For a KV cache that is in no tag. `figures` gives its held and its released bytes."""
+        this_process().outside_tags = figures
+
+    def footprint(self, headroom_bytes: int = 0) -> Footprint:
+        """This rank's memory, for `Idler`. `headroom_bytes` is what its requests may allocate."""
+        if checkpoint.is_released() and self._last_footprint:
+            return self._last_footprint
+        stats = _memory.stats()
+        sizes = {tag: figures.size_bytes for tag, figures in stats.items()}
+        outside_held, outside_released = this_process().outside_tags()
+        other = _CONTEXT_BYTES if stats.other_bytes is None else stats.other_bytes - outside_held
+        self._last_footprint = Footprint(
+            gpu=own_gpu(),
+            entry_id=this_process().entry.id,
+            cache_bytes=sizes.pop(KV_CACHE, 0) + outside_held + outside_released,
+            weights_bytes=sum(sizes.values()),
+            context_bytes=stats.untagged_bytes + max(0, other),
+            headroom_bytes=headroom_bytes,
+        )
+        return self._last_footprint
+
+    def release_context(self) -> None:
+        """Give up the CUDA context. Until `restore_context`, any CUDA call waits for ever.
+
+        Meanwhile `report`, `publish` and `footprint` repeat their last figures.
+        """
+        self.report(quick=True)
+        gc.collect()  # A later collection could free a graph or an event, which is a CUDA call.
+        checkpoint.release()
+        self._logger.info("tms-integrations released the CUDA context")
+
+    def restore_context(self) -> None:
+        """Call only once its room is secured: if this fails, the context is lost for good."""
+        checkpoint.restore()
+        self._logger.info("tms-integrations restored the CUDA context")
+
     def before_forward(self) -> None:
         if self.weights and self.weights.check_once():
             self.publish()
 
     def report(self, *, quick: bool = False) -> dict[str, Any]:
         """`stats()` and the state of the weights as plain data, with a table for people."""
-        if self.weights:
+        if self.weights and not checkpoint.is_released():
             self.weights.refresh(quick=quick)
         return self._report()
 
     def publish(self) -> None:
-        """Bring the metrics up to date, if this process publishes its own."""
+        """Bring this process's entry up to date, and the metrics if it publishes its own."""
+        _memory.publish()
         if metrics.shared_between_processes():
             self._report()
 
     def _report(self) -> dict[str, Any]:
+        if checkpoint.is_released():
+            return dict(self._last_report)
         stats = _memory.stats()
         report = {"worker": self._worker, "gpu": own_gpu(), "table": str(stats), **stats.as_dict()}
         if self.weights:
@@ -131,6 +183,7 @@ class EngineMemory:
                 metrics.publish(report)
             except OSError as error:  # Such as a cleaned /tmp, which must not fail a pause.
                 self._logger.warning("tms-integrations could not publish its metrics: %s", error)
+        self._last_report = dict(report)
         return report
 
     @contextlib.contextmanager

@@ -7,6 +7,14 @@ from typing import Any
 
 _BYTES = {"gpu": "device_bytes", "host": "host_bytes", "disk": "disk_bytes"}
 _COUNTS = {"pause": ("pauses", "pause_seconds"), "resume": ("resumes", "resume_seconds")}
+_IDLE_COUNTERS = {
+    "wakes": "Wakes for a request.",
+    "sleeps": "Releases after an idle time.",
+    "evictions": "Releases that a neighbour asked for.",
+    "waited_requests": "Requests that have waited for a wake or for their engine's turn.",
+    "wait_seconds": "Time that those requests waited.",
+    "refused_requests": "Those of them that were refused in the end.",
+}
 
 
 def shared_between_processes() -> bool:
@@ -17,6 +25,13 @@ def shared_between_processes() -> bool:
 def publish(report: Mapping[str, Any]) -> None:
     """Bring this process's metrics up to date with one result of `EngineMemory.report`."""
     _instruments().update(report)
+    if idle := report.get("idle"):
+        publish_idle(idle)
+
+
+def publish_idle(report: Mapping[str, Any]) -> None:
+    """The same for one result of `Idler.report`."""
+    _instruments().update_idle(report)
 
 
 class _Instruments:
@@ -41,6 +56,12 @@ class _Instruments:
         self._moves = counter("tms_moves_total", "Completed pauses and resumes.", "move")
         self._seconds = counter("tms_move_seconds_total", "Time spent in them.", "move")
         self._failures = counter("tms_move_failures_total", "Pauses and resumes that failed.")
+        self._depth = gauge("tms_idle_depth", "0 awake; 1 no KV cache; 2 no weights; 3 no context.")
+        self._waiting = gauge("tms_idle_waiting_requests", "Requests that wait for a wake now.")
+        self._idle_counters = {
+            name: Counter(f"tms_idle_{name}_total", meaning, ["worker"])
+            for name, meaning in _IDLE_COUNTERS.items()
+        }
         self._totals: dict[Any, float] = {}
 
     def update(self, report: Mapping[str, Any]) -> None:
@@ -62,6 +83,13 @@ class _Instruments:
             for move, (count, seconds) in _COUNTS.items():
                 self._advance(self._moves.labels(worker, tag, move), stats[count])
                 self._advance(self._seconds.labels(worker, tag, move), stats[seconds])
+
+    def update_idle(self, report: Mapping[str, Any]) -> None:
+        worker = report["worker"]
+        self._depth.labels(worker).set(report["depth"])
+        self._waiting.labels(worker).set(report["waiting_requests"])
+        for name, counter in self._idle_counters.items():
+            self._advance(counter.labels(worker), report[name])
 
     def _advance(self, counter: Any, total: float) -> None:
         """Raise `counter` to `total`. A Prometheus counter can only be incremented."""

@@ -1,0 +1,168 @@
+"""Lets engines take turns at the GPUs' memory.
+
+An engine that needs room joins a queue, in the order of arrival. The first in the queue asks its
+neighbours to give way, and takes its turn once the room is free. It waits for all of its GPUs at
+once, and gives way itself while it waits, so no two engines can wait for each other.
+
+An engine announces a move before it looks for moves that conflict with it. Of two that begin at
+once, at least one therefore sees the other, and steps back.
+"""
+
+import dataclasses
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tms_integrations._base.log import warn_once
+from tms_integrations._base.units import format_bytes
+from tms_integrations._native import nvml
+from tms_integrations._neighbours import folder, plan
+from tms_integrations._neighbours.entries import Depth, Entry, Move
+from tms_integrations._neighbours.plan import Need
+
+_QUIET_SECONDS = 1.0  # between readings of the folder, while nobody rings
+_ASKED_SECONDS = 0.05  # the same while a neighbour waits, since it rings no bell if it is killed
+_DOING = {"start": "is starting", "wake": "is waking", "release": "is releasing its memory"}
+
+
+def _conflict(first: Move, second: Move | None) -> bool:
+    """An engine that starts measures the free memory, so nobody else may even release any."""
+    return second is not None and ("start" in (first, second) or first == second == "wake")
+
+
+def _names(entries: Iterable[Entry]) -> str:
+    return " and ".join(map(str, entries))
+
+
+class Turns:
+    """One engine's part in taking turns. No call waits. Use it from one thread.
+
+    Attributes:
+        obstacle: Why the last `take` returned False.
+        askers: Those who ask the engine to give way, as `asked` last found them.
+    """
+
+    def __init__(self, name: str) -> None:
+        """Raises OSError if the folder cannot be used."""
+        self.obstacle = ""
+        self.askers: list[Entry] = []
+        self._entry = Entry("engine", name, "starting")
+        self._listing = folder.Listing()
+        self._listing.write(self._entry)
+        self._ticket: float | None = None
+        self._next_reading = 0.0
+
+    def describe(self, **fields: Any) -> None:
+        """Change fields of the engine's entry."""
+        self._entry = dataclasses.replace(self._entry, **fields)
+        try:
+            self._listing.write(self._entry)
+        except OSError as error:  # `asked` tries again.
+            warn_once(f"this engine cannot tell its neighbours of its state: {error.strerror}")
+
+    def asked(self) -> Depth:
+        """How far the neighbours want the engine to give way. Cheap enough for every step."""
+        now, own_id = time.monotonic(), self._entry.id
+        if self._listing.has_rung() or now >= self._next_reading:
+            try:
+                self.askers = [one for one in self._neighbours() if own_id in one.asks]
+            except OSError:  # `take` reports it to whoever it keeps waiting.
+                self.askers = []
+            self._next_reading = now + (_ASKED_SECONDS if self.askers else _QUIET_SECONDS)
+        return Depth(max(one.asks[own_id] for one in self.askers)) if self.askers else Depth.AWAKE
+
+    def take(self, needs: Mapping[str, Need], move: Move) -> bool:
+        """Join the queue or go on in it. After True, the room is the engine's until `finish`."""
+        if self._ticket is None:
+            self._ticket = time.monotonic()
+            self.describe(ticket=self._ticket)
+        try:
+            obstacle = self._make_room(needs, move)
+            if obstacle is None:
+                self.describe(move=move)
+                obstacle = self._make_room(needs, move)
+        except OSError as error:
+            obstacle = f"the neighbours' entries cannot be used: {error}"
+        if obstacle is None:
+            return True
+        self.obstacle = obstacle
+        self.describe(move=None)
+        return False
+
+    def begin_release(self) -> bool:
+        """After True, the engine may release memory until `finish`."""
+        try:
+            if not self._movers("release", self._neighbours()):
+                self.describe(move="release")
+                if not self._movers("release", self._neighbours()):
+                    return True
+        except OSError:
+            return True  # An engine that its neighbours cannot see can still sleep.
+        self.describe(move=None)
+        return False
+
+    def finish(self, **fields: Any) -> None:
+        """End a move, and `describe` its outcome at the same moment."""
+        self.describe(move=None, **fields)
+
+    def leave_queue(self) -> None:
+        if self._ticket is not None:
+            self._ticket = None
+            self.describe(ticket=None, asks={})
+
+    def close(self) -> None:
+        self._listing.remove()
+
+    def _neighbours(self) -> list[Entry]:
+        """Raises OSError unless they, in turn, can read all that the engine has described."""
+        self._listing.write(self._entry)
+        own, gpus = self._entry.id, set(self._entry.gpus)
+        return [e for e in folder.read_entries() if e.id != own and not gpus.isdisjoint(e.gpus)]
+
+    def _movers(self, move: Move, neighbours: list[Entry]) -> list[Entry]:
+        return [one for one in neighbours if _conflict(move, one.move)]
+
+    def _make_room(self, needs: Mapping[str, Need], move: Move) -> str | None:
+        """Returns None if the room is there, and otherwise what is in the way."""
+        neighbours = self._neighbours()
+        if movers := self._movers(move, neighbours):
+            return " and ".join(f"{one} {_DOING[str(one.move)]}" for one in movers)
+        place = (self._ticket, self._entry.id)
+        if ahead := [e for e in neighbours if e.ticket is not None and (e.ticket, e.id) < place]:
+            self._ask({})
+            return f"the queue for the GPU has {_names(ahead)} ahead of it"
+
+        # Read after the entries, so that whatever they no longer offer counts as free.
+        free = {gpu: nvml.gpu_memory(gpu).free for gpu in needs}
+        for gpu, need in needs.items():
+            if (most := plan.obtainable(gpu, free[gpu], neighbours)) < need.least:
+                self.describe(ticket=None, asks={})  # Others may pass, until it can be helped.
+                return _shortage(gpu, need.least, most, neighbours)
+        self.describe(ticket=self._ticket)
+
+        asks = plan.choose_asks(needs, free, neighbours)
+        # An ask stands until it is met. A busy neighbour would otherwise take new requests.
+        owing = [one for one in neighbours if _owes(one, self._entry.asks)]
+        if not (asks and owing):
+            self._ask(asks)
+            owing = [one for one in neighbours if one.id in asks]
+        return f"{_names(owing)} did not give way in time" if owing else None
+
+    def _ask(self, asks: Mapping[str, int]) -> None:
+        if asks != (before := self._entry.asks):
+            self.describe(asks=asks)
+            for entry_id in {*before, *asks}:
+                folder.ring(entry_id)
+
+
+def _owes(neighbour: Entry, asks: Mapping[str, int]) -> bool:
+    return any(offer.depth <= asks.get(neighbour.id, Depth.AWAKE) for offer in neighbour.offers)
+
+
+def _shortage(gpu: str, needed: int, most: int, neighbours: list[Entry]) -> str:
+    keepers = [e for e in neighbours if e.kind == "trainer" and e.held_bytes and gpu in e.gpus]
+    return (
+        f"it needs {format_bytes(needed)} on GPU {nvml.gpu_memory(gpu).number}, and at most "
+        f"{format_bytes(most)} can be made free. The rest is held by processes that do not give "
+        f"way{f', such as {_names(keepers)}' if keepers else ''}"
+    )
