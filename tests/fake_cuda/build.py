@@ -31,7 +31,7 @@ def nvidia_file(pattern):
 
 
 def driver_sources():
-    own = ["context", "memory", "copies", "streams", "kernels", "control", "lookup"]
+    own = ["context", "memory", "copies", "streams", "kernels", "control", "lookup", "checkpoint"]
     return [SOURCES / f"{name}.cpp" for name in own] + [CORE / "codec/reference.cpp"]
 
 

@@ -16,6 +16,10 @@ CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(&machine()
 
 CUresult need_device(int device) {
   if (!machine().started || machine().forked) return CUDA_ERROR_NOT_INITIALIZED;
+  if (machine().process_state != CU_PROCESS_STATE_RUNNING) {  // see checkpoint.cpp
+    ++machine().counters["faults"];
+    return CUDA_ERROR_ILLEGAL_STATE;
+  }
   return device >= 0 && device < kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 

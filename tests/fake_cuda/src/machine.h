@@ -85,6 +85,7 @@ struct Machine {
   std::recursive_mutex lock;
   bool started = false;
   bool forked = false;
+  CUprocessState process_state = CU_PROCESS_STATE_RUNNING;
   Device devices[kDevices];
   std::map<CUdeviceptr, size_t> reservations;
   std::map<CUdeviceptr, Mapping> mappings;
