@@ -12,7 +12,8 @@ import torch
 
 from tests.system_calls import failing
 from tms_integrations import cli
-from tms_integrations._native import probes
+from tms_integrations._native import checkpoint, nvml, probes
+from tms_integrations._neighbours import folder
 from tms_integrations.cli._checks import host
 
 GIB = 1 << 30
@@ -31,6 +32,9 @@ CHECKS = [
     "backup_folder",
     "sglang",
     "vllm",
+    "neighbours",
+    "free_memory",
+    "context_release",
 ]
 
 
@@ -53,6 +57,7 @@ class Machine:
         patch.setattr(probes, "probe_folder", lambda path: probes.FolderProbe(**self.folder))
         patch.setattr(torch.version, "cuda", "13.0")
         patch.setattr(host, "_SYS", root)
+        patch.setattr(folder, "PARENT", root)
         for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "LD_PRELOAD"):
             patch.delenv(name, raising=False)
         self.write("kernel/mm/transparent_hugepage/enabled", "always [madvise] never")
@@ -79,6 +84,16 @@ class Machine:
     def limit_rdma(self):
         self.write("class/infiniband/mlx5_0", "")
         self.patch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
+
+    def idle_with_old_driver(self):
+        self.set(TMS_IDLE_SLEEP="30s", TMS_IDLE_RELEASE_CONTEXT="10min")
+        self.patch.setattr(nvml, "gpu_uuids", lambda: ["a"])
+        self.patch.setattr(nvml, "gpu_memory", lambda _: nvml.GpuMemory(0, GIB, GIB))
+        self.patch.setattr(checkpoint, "_driver", object)
+
+    def idle_without_nvml(self):
+        self.set(TMS_IDLE_SLEEP="30s")
+        self.patch.setattr(nvml, "_nvml", lambda: None)
 
     def doctor(self, *options):
         code = cli.main(["doctor", "--json", *options])
@@ -135,6 +150,9 @@ FAULTS = [
     Fault("backup_folder", "warning", "1.0 GiB", lambda m: m.folder.update(free_bytes=GIB)),
     Fault("vllm", "warning", "0.1.0: the plugin will not take effect: why",
           lambda m: m.engine("vllm", "0.1.0", False)),
+    Fault("neighbours", "warning", "only user", lambda m: folder.check_folder().chmod(0o755)),
+    Fault("free_memory", "error", "libnvidia-ml", Machine.idle_without_nvml),
+    Fault("context_release", "warning", "570", Machine.idle_with_old_driver),
 ]  # fmt: skip
 
 

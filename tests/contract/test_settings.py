@@ -58,6 +58,24 @@ def test_durations_and_choices(monkeypatch):
             read(monkeypatch, option, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        *[("30s", 30), ("30", 30), ("10min", 600), ("10 Minutes", 600), ("1.5h", 5400)],
+        *[("500ms", 0.5), ("1h30m", 5400), ("1 min 30 s", 90), ("2d", 172800), ("0s", 0)],
+        *[("forever", float("inf")), ("Off", None), ("false", None)],
+    ],
+)
+def test_idle_times(monkeypatch, text, seconds):
+    assert read(monkeypatch, settings.IDLE_SLEEP, text) == seconds
+
+
+@pytest.mark.parametrize("text", ["0", "1", "never", "true", "1h30", "1:30", "1,5h", "5 mo", "-1s"])
+def test_an_idle_time_that_could_mean_two_things_is_refused(monkeypatch, text):
+    with pytest.raises(ValueError, match=r"TMS_IDLE_SLEEP.*forever"):
+        read(monkeypatch, settings.IDLE_SLEEP, text)
+
+
 @pytest.mark.parametrize("text", ["~/spill", "spill", "~/spill/"])
 def test_the_folder_may_be_typed_as_in_a_shell(saver, tag, tmp_path, monkeypatch, text):
     (tmp_path / "spill").mkdir()
@@ -106,6 +124,7 @@ def test_the_host_limit_can_be_turned_off_by_name(monkeypatch, text):
         ("TMS_HOST_LIMIT", "1.5", "Did you mean 1.5GiB?"),
         ("TMS_HOST_LIMT", "1G", "Did you mean TMS_HOST_LIMIT?"),
         ("tms_pack", "0", "Did you mean TMS_PACK?"),
+        ("TMS_IDLE_RELEASE_CONTEXT", "10min", "without TMS_IDLE_SLEEP"),
         ("TMS_HOST_LIMIT", "0", None),
         ("TMS_HOST_LIMIT", "68719476736", None),
         ("TMS_DISK_BACKUP_CHUNK_MB", "64", None),

@@ -1,5 +1,6 @@
 """Stands in for NVML, with GPUs whose memory several test processes share."""
 
+import contextlib
 import ctypes
 import fcntl
 import json
@@ -31,12 +32,12 @@ class Holdings:
 
     def totals(self):
         totals = Counter()
-        for file in self._folder.glob("*.json"):
-            with file.with_suffix(".lock").open() as lock:
+        for file in self._folder.glob("*.lock"):
+            with file.open() as lock, contextlib.suppress(FileNotFoundError):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    totals.update(json.loads(file.read_text()))
+                    totals.update(json.loads(file.with_suffix(".json").read_text()))
         return totals
 
     def close(self):

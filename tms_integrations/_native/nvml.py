@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
@@ -39,20 +40,33 @@ def process_bytes() -> int | None:
 
 def gpu_memory(uuid: str) -> GpuMemory:
     """The memory of a GPU or a MIG instance. Raises OSError if NVML does not tell."""
-    nvml = _nvml()
-    if nvml is None:
-        raise OSError("the driver's library libnvidia-ml.so.1 (NVML) cannot be loaded")
-    try:
+    with _asking(f"read the memory of the GPU {uuid}") as nvml:
         handle, number = _find(uuid)
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-    except nvml.NVMLError as error:
-        raise OSError(f"NVML cannot read the memory of the GPU {uuid}: {error}") from None
     return GpuMemory(number, memory.free, memory.total)
+
+
+def gpu_uuids() -> list[str]:
+    """All GPUs, whatever CUDA_VISIBLE_DEVICES says. Raises OSError if NVML does not tell."""
+    with _asking("list the GPUs") as nvml:
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        return [bare_uuid(nvml.nvmlDeviceGetUUID(handle)) for handle in handles]
 
 
 def bare_uuid(uuid: str) -> str:
     """A UUID as torch prints it. NVML and nvidia-smi put "GPU-" or "MIG-" in front."""
     return uuid.removeprefix("GPU-").removeprefix("MIG-")
+
+
+@contextlib.contextmanager
+def _asking(purpose: str) -> Iterator[Any]:
+    nvml = _nvml()
+    if nvml is None:
+        raise OSError("the driver's library libnvidia-ml.so.1 (NVML) cannot be loaded")
+    try:
+        yield nvml
+    except nvml.NVMLError as error:
+        raise OSError(f"NVML cannot {purpose}: {error}") from None
 
 
 @functools.cache

@@ -41,79 +41,87 @@ def check_folder() -> Path:
 def read_entries() -> list[Entry]:
     """The entries of living processes. Those of dead ones are removed."""
     entries = []
-    for file in check_folder().glob("*.json"):
-        # An entry may go away meanwhile, or come from a release that this one cannot read.
+    # The bells are listed, because a file that is being replaced may be listed twice, or never.
+    for bell in list(check_folder().glob("*.bell")):
+        # An entry may come or go meanwhile, or be of a release that this one cannot read.
         with contextlib.suppress(FileNotFoundError, ValueError):
-            if _write_to_bell(file.stem, b""):
-                entries.append(Entry.from_json(file.read_text()))
+            if _write_to_bell(bell, b""):
+                entries.append(Entry.from_json(bell.with_suffix(".json").read_text()))
             else:
-                _remove(file.stem)
+                _remove(bell)
     return entries
 
 
 def ring(entry_id: str) -> None:
-    _write_to_bell(entry_id, b"!")
+    _write_to_bell(_path() / f"{entry_id}.bell", b"!")
 
 
-def _write_to_bell(entry_id: str, data: bytes) -> bool:
+def _write_to_bell(bell: Path, data: bytes) -> bool:
     """Returns whether its owner lives."""
     try:
-        bell = os.open(_path() / f"{entry_id}.bell", os.O_WRONLY | os.O_NONBLOCK)
+        pipe = os.open(bell, os.O_WRONLY | os.O_NONBLOCK)
     except OSError as error:
         if error.errno in (errno.ENXIO, errno.ENOENT):
             return False
         raise
     with contextlib.suppress(BlockingIOError, BrokenPipeError):  # It is full, or has just died.
-        os.write(bell, data)
-    os.close(bell)
+        os.write(pipe, data)
+    os.close(pipe)
     return True
 
 
-def _remove(entry_id: str) -> None:
-    for suffix in ("json", "new", "bell"):
-        (_path() / f"{entry_id}.{suffix}").unlink(missing_ok=True)
+def _remove(bell: Path) -> None:
+    for suffix in (".json", ".new", ".bell"):
+        bell.with_suffix(suffix).unlink(missing_ok=True)
 
 
 class Listing:
     """The files of one entry, as their owner sees them."""
 
     def __init__(self) -> None:
-        self._bell: int | None = None
+        self._bell = Path()
+        self._pipe: int | None = None
         self._written: Entry | None = None
 
     def write(self, entry: Entry) -> None:
         """Also makes the files anew if they have been removed, as systemd does at a logout."""
-        if self._bell is not None and not os.fstat(self._bell).st_nlink:
-            self.forget()
-        if entry == self._written:
-            return
-        base = check_folder() / entry.id
-        if self._bell is None:
-            os.mkfifo(base.with_suffix(".bell"), 0o600)
-            self._bell = os.open(base.with_suffix(".bell"), os.O_RDWR | os.O_NONBLOCK)
-            _open_listings.add(self)
-        base.with_suffix(".new").write_text(entry.to_json())
-        base.with_suffix(".new").replace(base.with_suffix(".json"))
-        self._written = entry
+        if self._pipe is None or not self._bell.exists():
+            self._hang_bell(entry.id)
+        if entry != self._written:
+            draft = self._bell.with_suffix(".new")
+            draft.write_text(entry.to_json())
+            draft.replace(self._bell.with_suffix(".json"))
+            self._written = entry
 
     def has_rung(self) -> bool:
         """Whether the bell has rung since the last call."""
         try:
-            return self._bell is not None and bool(os.read(self._bell, _PIPE_BYTES))
+            return self._pipe is not None and bool(os.read(self._pipe, _PIPE_BYTES))
         except BlockingIOError:
             return False
 
     def remove(self) -> None:
-        if self._written is not None:
+        if self._pipe is not None:
             with contextlib.suppress(OSError):  # Without its reader, the entry counts as dead.
-                _remove(self._written.id)
+                _remove(self._bell)
         self.forget()
 
     def forget(self) -> None:
-        if self._bell is not None:
-            os.close(self._bell)
-        self._bell = self._written = None
+        if self._pipe is not None:
+            os.close(self._pipe)
+        self._pipe = self._written = None
         _open_listings.discard(self)
+
+    def _hang_bell(self, entry_id: str) -> None:
+        self.forget()
+        read_entries()  # Or what killed trainers leave would pile up where no engine idles.
+        self._bell = _path() / f"{entry_id}.bell"
+        draft = self._bell.with_suffix(".new")  # Under its real name, it would count as dead.
+        draft.unlink(missing_ok=True)
+        os.mkfifo(draft, 0o600)
+        self._pipe = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
+        _open_listings.add(self)
+        draft.replace(self._bell)
 
 
 @atexit.register

@@ -30,17 +30,15 @@ class _Gift(NamedTuple):
 
 
 def obtainable(gpu: str, free: int, neighbours: Iterable[Entry]) -> int:
-    """What would be free on a GPU if every neighbour gave all that it offers."""
-    return free + sum(offer.frees.get(gpu, 0) for one in neighbours for offer in one.offers)
+    """The most that could be free on a GPU if every neighbour gave all that it offers."""
+    return free + _total(_gifts(neighbours), gpu)
 
 
 def choose_asks(
     needs: Mapping[str, Need], free: Mapping[str, int], neighbours: Sequence[Entry]
 ) -> dict[str, int]:
     """The depth to ask of each neighbour, by its id. Empty if nobody has to give way."""
-    gifts = sorted(
-        (_Gift(one, offer) for one in neighbours for offer in one.offers), key=_Gift.cost
-    )
+    gifts = sorted(_gifts(neighbours), key=_Gift.cost)
     lacking = {gpu: _lacking(gpu, needs[gpu], free[gpu], neighbours, gifts) for gpu in needs}
 
     # Start from everything, and spare the costliest gifts that the rest can make up for.
@@ -62,6 +60,10 @@ def _lacking(
     # It will have to do with less anyway, so a context is asked for only if it is indispensable.
     without_contexts = _total([one for one in gifts if one.offer.depth < Depth.NO_CONTEXT], gpu)
     return max(without_contexts, min(need.least - unclaimed, _total(gifts, gpu)))
+
+
+def _gifts(neighbours: Iterable[Entry]) -> list[_Gift]:
+    return [_Gift(one, offer) for one in neighbours for offer in one.offers]
 
 
 def _total(gifts: Iterable[_Gift], gpu: str) -> int:

@@ -22,12 +22,14 @@ from tms_integrations._neighbours.plan import Need
 
 _QUIET_SECONDS = 1.0  # between readings of the folder, while nobody rings
 _ASKED_SECONDS = 0.05  # the same while a neighbour waits, since it rings no bell if it is killed
+_DYING_SECONDS = 2.0  # for the driver to free the memory of a process whose entry has gone
 _DOING = {"start": "is starting", "wake": "is waking", "release": "is releasing its memory"}
 
 
-def _conflict(first: Move, second: Move | None) -> bool:
+def _in_conflict(move: Move, neighbours: Iterable[Entry]) -> list[Entry]:
     """An engine that starts measures the free memory, so nobody else may even release any."""
-    return second is not None and ("start" in (first, second) or first == second == "wake")
+    moving = [one for one in neighbours if one.move is not None]
+    return [one for one in moving if "start" in (move, one.move) or move == one.move == "wake"]
 
 
 def _names(entries: Iterable[Entry]) -> str:
@@ -51,6 +53,7 @@ class Turns:
         self._listing.write(self._entry)
         self._ticket: float | None = None
         self._next_reading = 0.0
+        self._last_seen: dict[str, float] = {}  # each neighbour that the engine met while starting
 
     def describe(self, **fields: Any) -> None:
         """Change fields of the engine's entry."""
@@ -92,9 +95,9 @@ class Turns:
     def begin_release(self) -> bool:
         """After True, the engine may release memory until `finish`."""
         try:
-            if not self._movers("release", self._neighbours()):
+            if not _in_conflict("release", self._neighbours()):
                 self.describe(move="release")
-                if not self._movers("release", self._neighbours()):
+                if not _in_conflict("release", self._neighbours()):
                     return True
         except OSError:
             return True  # An engine that its neighbours cannot see can still sleep.
@@ -119,13 +122,12 @@ class Turns:
         own, gpus = self._entry.id, set(self._entry.gpus)
         return [e for e in folder.read_entries() if e.id != own and not gpus.isdisjoint(e.gpus)]
 
-    def _movers(self, move: Move, neighbours: list[Entry]) -> list[Entry]:
-        return [one for one in neighbours if _conflict(move, one.move)]
-
     def _make_room(self, needs: Mapping[str, Need], move: Move) -> str | None:
         """Returns None if the room is there, and otherwise what is in the way."""
         neighbours = self._neighbours()
-        if movers := self._movers(move, neighbours):
+        if move == "start" and self._one_has_just_ended(neighbours):
+            return "a neighbour has just ended, and its memory may not be free yet"
+        if movers := _in_conflict(move, neighbours):
             return " and ".join(f"{one} {_DOING[str(one.move)]}" for one in movers)
         place = (self._ticket, self._entry.id)
         if ahead := [e for e in neighbours if e.ticket is not None and (e.ticket, e.id) < place]:
@@ -147,6 +149,11 @@ class Turns:
             self._ask(asks)
             owing = [one for one in neighbours if one.id in asks]
         return f"{_names(owing)} did not give way in time" if owing else None
+
+    def _one_has_just_ended(self, neighbours: list[Entry]) -> bool:
+        now = time.monotonic()
+        self._last_seen |= {one.id: now for one in neighbours}
+        return any(0 < now - seen < _DYING_SECONDS for seen in self._last_seen.values())
 
     def _ask(self, asks: Mapping[str, int]) -> None:
         if asks != (before := self._entry.asks):

@@ -7,7 +7,7 @@ from tms_integrations.cli._checks.verdict import Verdict, error
 
 
 def run_checks() -> dict[str, Verdict]:
-    from tms_integrations.cli._checks import environment, gpu, host
+    from tms_integrations.cli._checks import environment, gpu, host, idling
 
     checks: dict[str, Callable[[], Verdict]] = {
         "torch": gpu.torch_version,
@@ -24,6 +24,9 @@ def run_checks() -> dict[str, Verdict]:
         "backup_folder": host.backup_folder,
         "sglang": partial(environment.engine, "sglang"),
         "vllm": partial(environment.engine, "vllm"),
+        "neighbours": idling.neighbours,
+        "free_memory": idling.free_memory,
+        "context_release": idling.context_release,
     }
     return {name: _run(check) for name, check in checks.items()}
 

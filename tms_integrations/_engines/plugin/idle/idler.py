@@ -126,9 +126,11 @@ class Idler(Generic[R]):
         Health probes and metrics do not come here. A `control` request, such as a part of a weight
         update, is held only while memory is released, and not merely because a neighbour waits.
         """
-        if self._is_resident() and not self._has_turn if control else self.serves:
+        if self.serves or (control and self._is_resident() and not self._has_turn):
             self._idle_since = None
             return False
+        if not self._held and self._idle_since is not None:
+            self._idle_since = time.monotonic()  # Neighbours now ask others before this engine.
         self._held.add(request)
         return True
 
@@ -188,6 +190,7 @@ class Idler(Generic[R]):
             return  # The turn goes on, for the wake.
         if step is Step.WAKE:
             self._woke(failure)
+            self._turns.leave_queue()  # After a failure too, or it would keep the others waiting.
         else:
             self._released(step, failure)
         self._end_move()
@@ -360,11 +363,12 @@ class Idler(Generic[R]):
 
     def _end_move(self) -> None:
         self._turns.finish(**self._fields(self._deepest(time.monotonic())))
-        if self._has_turn or not self._held:
+        if not self._held:
             self._turns.leave_queue()
 
     def _publish(self, deepest: Depth) -> None:
-        summary = (self._state(), self.depth, self._idle_since, deepest, len(self._held))
+        waits = len(self._held), self._held.wait_seconds
+        summary = (self._state(), self.depth, self._idle_since, deepest, waits)
         if summary != self._published:
             self._published = summary
             self._turns.describe(**self._fields(deepest))
