@@ -13,7 +13,6 @@ from tms_integrations._engines.plugin.parameters import address_of
 from tms_integrations.vllm._models import WorkerModels
 from tms_integrations.vllm._releases import Features
 
-KV_CACHE = "kv_cache"
 GRAPHS = "cudagraph"
 KEPT_TAGS = frozenset({WEIGHTS, "runtime", GRAPHS})  # by vLLM's own sleep
 _DEFAULT = "default"
@@ -55,11 +54,13 @@ class Allocator:
         self.push_follows = False
 
     def plan_sleep(self, kept: Collection[str], discardable: Collection[int]) -> Release:
+        self.require_unshared("release")
         place = settings.BACKUP.get()
         backups = {tag: place if tag in kept else "none" for tag in self.tags}
         if self.models is None or WEIGHTS not in backups or (WEIGHTS in kept and not discardable):
             return Release(backups)
-        if self.push_follows:
+        # A pushed adapter's slots are in the tag, and are no parameters.
+        if self.push_follows or self.memory.require_weights().adapter:
             backups[WEIGHTS] = place
         candidates = (
             self.models.replaceable() if self.push_follows else self.models.all_parameters()
@@ -74,10 +75,24 @@ class Allocator:
 
     def discard(self, tags: Iterable[str] | str) -> None:
         backups = {tag: "none" for tag in _names(tags) if tag in self.tags}
+        if WEIGHTS in backups:
+            self.require_unshared("release")
         dropped = self.models.all_parameters() if self.models and WEIGHTS in backups else {}
         self.memory.release(Release(backups, dropped))
+        self.memory.publish()  # vLLM may have released its extensible cache, and nothing of ours.
 
-    def wake_up(self, tags: Iterable[str] | str | None = None) -> list[str]:
+    def release_graphs(self) -> None:
+        """Release them while the weights stay. Any wake brings them back."""
+        if GRAPHS in self.tags:
+            self.memory.release(Release({GRAPHS: settings.BACKUP.get()}))
+
+    def require_unshared(self, action: str) -> None:
+        if self.memory.weights:
+            self.memory.weights.require_unshared(action)
+
+    def wake_up(
+        self, tags: Iterable[str] | str | None = None, timeout: float | None = None
+    ) -> list[str]:
         """Resume `tags`, and those that vLLM restores at any wake. Returns what was asleep."""
         asked = self.tags if tags is None else _names(tags)
         wakes_more = self.features.wakes_runtime_with_any_tag
@@ -85,7 +100,7 @@ class Allocator:
         due = [tag for tag in self.tags if tag in asked or tag not in deferrable]
         if any(_memory.is_paused(tag) for tag in due):
             gc.collect()
-        return self.memory.resume(due)
+        return self.memory.resume(due, timeout)
 
     def get_current_usage(self) -> int:
         return sum(map(_memory.size_bytes, self.tags))
@@ -105,6 +120,7 @@ class Allocator:
         """Give back what the engine has dropped. vLLM calls this at shutdown."""
         self._shut_down = True
         self.models = self.memory.weights = None
+        self.memory.count_outside_cache(lambda: (0, 0))
         gc.collect()
         _memory.trim(thorough=True)
 

@@ -1,6 +1,7 @@
 """Adds `--enable-memory-saver` and `enable_memory_saver=True` to vLLM's arguments.
 
 vLLM drops fields that it does not know, so the option is a short form of three that it does.
+TMS_IDLE_SLEEP makes it the default.
 """
 
 import argparse
@@ -10,7 +11,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tms_integrations._engines.plugin import patching
+from tms_integrations._engines.plugin import idle, patching
+from tms_integrations._engines.plugin.support import switched_off
 from tms_integrations.vllm import _targets
 
 _MODULE = "vllm.engine.arg_utils"
@@ -50,6 +52,10 @@ class _ImportWatcher:
             install()
 
 
+def _is_default() -> bool:
+    return not switched_off() and idle.is_on()
+
+
 def _accept_keyword(
     original: Callable[..., None],
     engine_args: Any,
@@ -62,6 +68,7 @@ def _accept_keyword(
     if enable_memory_saver:
         if kwargs.get("enable_sleep_mode") is False:
             raise ValueError("enable_memory_saver=True contradicts enable_sleep_mode=False")
+    if enable_memory_saver or (enable_memory_saver is None and _is_default()):
         for name, value in _IMPLIED_FIELDS.items():
             # LLM passes None for what its caller left out. Older releases lack some fields.
             if kwargs.get(name) is None and hasattr(engine_args, name):
@@ -71,6 +78,8 @@ def _accept_keyword(
 
 def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
     parser = original(*args, **kwargs)
+    if _is_default():
+        parser.set_defaults(**_IMPLIED_FIELDS)
     parser.add_argument_group("MemorySaver", "Added by tms-integrations.").add_argument(
         "--enable-memory-saver",
         "--no-enable-memory-saver",

@@ -4,6 +4,7 @@ vLLM stops reading its workers' replies at the first exception, and takes the un
 answers to later calls. So the workers return their failures, and the executor raises.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ _TAGS = {"weights", "kv_cache"}
 
 # The steps by which a server keeps its data-parallel replicas in step. See `_STEPS`.
 RESERVE, TAKE, GIVE_BACK = "memory_saver_reserve", "memory_saver_take", "memory_saver_give_back"
+RELEASE_CACHE = "memory_saver_release_cache"  # for releases that cannot do it themselves
 
 
 class ExecutorHooks:
@@ -41,7 +43,7 @@ class ExecutorHooks:
         if not (isinstance(method, str) and self._guards(core.model_executor)):
             return original(core, method, timeout, args, kwargs)
         replies = original(core, _call_worker, timeout, (method, args, kwargs or {}), None)
-        _raise_failures(replies, f"{method} failed.")
+        raise_failures(replies, f"{method} failed.")
         return replies
 
     def sleep_even_if_half_awake(
@@ -80,6 +82,25 @@ def suspends_communicators(model_config: Any) -> bool:
     return bool(getattr(model_config, "enable_nccl_comm_suspend", False))
 
 
+def ask_hooks(executor: Any, method: str, *args: Any) -> list[Any]:
+    """Call a method of each worker's `WorkerHooks`. A worker that fails replies with a Failure."""
+    return list(executor.collective_rpc(_call_hooks, args=(method, *args)))
+
+
+def require_unshared(executor: Any, action: str) -> None:
+    raise_failures(ask_hooks(executor, "require_unshared", action), "Nothing was changed.")
+
+
+def release_cache(executor: Any) -> list[Any]:
+    """Release only the KV cache. After a failure too, it counts as asleep."""
+    replies = ask_hooks(executor, "release_cache")
+    executor.sleeping_tags.add("kv_cache")
+    if not executor.is_sleeping:  # In older releases, it does not follow from the tags.
+        executor.is_sleeping = True
+    raise_failures(replies, "The KV cache was not released.")
+    return replies
+
+
 def _waits_for_other_engines(executor: Any) -> bool:
     parallel = executor.parallel_config
     return suspends_communicators(executor.model_config) and (
@@ -101,23 +122,28 @@ def _sleep(executor: Any, rpc: _Call, level: int) -> None:
         executor.sleeping_tags |= _TAGS
     elif any(failed) and suspends_communicators(executor.model_config):
         rpc(_call_worker, args=("wake_up", (sorted(_TAGS - executor.sleeping_tags),), {}))
-    _raise_failures(replies, state)
+    raise_failures(replies, state)
 
 
 def _reserve(rpc: _Call, level: int) -> None:
-    _raise_failures(rpc(_call_hooks, args=("reserve_backup", level)), "The engine is not asleep.")
+    raise_failures(rpc(_call_hooks, args=("reserve_backup", level)), "The engine is not asleep.")
 
 
 def _wake(rpc: _Call, tags: list[str] | None) -> None:
     _take(rpc, tags)
-    _raise_failures(rpc(_call_worker, args=("wake_up", (tags,), {})), "Wake the engine again.")
+    raise_failures(rpc(_call_worker, args=("wake_up", (tags,), {})), "Wake the engine again.")
 
 
 def _take(rpc: _Call, tags: list[str] | None) -> None:
-    replies = rpc(_call_hooks, args=("take_memory", tags))
+    raise_failures(try_to_take(rpc, tags), "The engine stays asleep.")
+
+
+def try_to_take(rpc: _Call, tags: list[str] | None, timeout: float | None = None) -> list[Any]:
+    """Every worker takes its memory, or none does. Returns their replies."""
+    replies: list[Any] = rpc(_call_hooks, args=("take_memory", tags, timeout))
     if any(isinstance(reply, Failure) for reply in replies):
         rpc(_call_hooks, args=("give_memory_back",))
-    _raise_failures(replies, "The engine stays asleep.")
+    return replies
 
 
 def _reserve_step(executor: Any, level: int) -> None:
@@ -144,11 +170,12 @@ _STEPS: Mapping[str, _Call] = {
     RESERVE: _reserve_step,
     TAKE: _take_step,
     GIVE_BACK: _give_back_step,
+    RELEASE_CACHE: release_cache,
 }
 
 
 def _call_worker(worker: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return attempt(lambda: getattr(worker, method)(*args, **kwargs))
+    return attempt(lambda: operator.attrgetter(method)(worker)(*args, **kwargs))
 
 
 def _call_hooks(worker: Any, method: str, *args: Any) -> Any:
@@ -157,7 +184,7 @@ def _call_hooks(worker: Any, method: str, *args: Any) -> Any:
     return hooks and _call_worker(hooks, method, args, {})
 
 
-def _raise_failures(replies: list[Any], state: str) -> None:
+def raise_failures(replies: list[Any], state: str) -> None:
     ranks_of: dict[Failure, list[str]] = {}
     for rank, reply in enumerate(replies):
         if isinstance(reply, Failure):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tms_integrations import settings
-from tms_integrations._engines.plugin import patching
+from tms_integrations._engines.plugin import idle, patching
 from tms_integrations._engines.plugin.support import Support, switched_off
-from tms_integrations.vllm import _arguments, _targets
+from tms_integrations.vllm import _arguments, _core, _targets
 from tms_integrations.vllm._executor import ExecutorHooks
+from tms_integrations.vllm._idle.launch import LaunchHooks
 from tms_integrations.vllm._releases import Features
 from tms_integrations.vllm._server import ServerHooks
 
@@ -34,9 +35,19 @@ def register(support: Support) -> None:
         else:
             hooks = _Hooks(support)
             patching.apply(_targets.at_load(hooks.features), hooks)
+            hooks.idles = idle.is_on() and _patch_for_idling(support, hooks.features)
     except (ImportError, AttributeError) as error:
         reason = support.version_error() or support.does_not_fit(error)
         logger.warning("%s", support.plugin_is_off(reason))
+
+
+def _patch_for_idling(support: Support, features: Features) -> bool:
+    if missing := patching.missing_targets(_targets.FOR_IDLING):
+        reason = support.does_not_fit(f"it has no {', '.join(missing)}")
+        logger.warning("%s has no effect, because %s", settings.IDLE_SLEEP.variable, reason)
+        return False
+    patching.apply(_targets.IDLE, LaunchHooks(_in_effect, features, logger))
+    return True
 
 
 def _send_settings_to_ray_actors() -> None:
@@ -51,8 +62,13 @@ class _Hooks:
     def __init__(self, support: Support) -> None:
         self._support = support
         self.features = Features(support.installed_release())
+        self.idles = False
         self.executor = ExecutorHooks(_in_effect)
         self.server = ServerHooks(_in_effect, logger)
+
+    def collective_rpc(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        in_step = functools.partial(self.executor.collective_rpc, original)
+        return _core.collective_rpc(in_step, *args, **kwargs)
 
     def init_device(self, original: Callable[..., Any], wrapper: Any) -> Any:
         """The worker exists by now, whatever its class, and has allocated nothing."""
@@ -66,7 +82,9 @@ class _Hooks:
         try:
             from tms_integrations.vllm import _worker
 
-            return _worker.install(wrapper, self._support.title(), self.features, logger)
+            return _worker.install(
+                wrapper, self._support.title(), self.features, logger, idles=self.idles
+            )
         except (ImportError, AttributeError) as error:
             return self._support.does_not_fit(error)
 

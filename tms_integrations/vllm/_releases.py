@@ -26,6 +26,7 @@ class Features:
         self.labels_completions = release >= (0, 33)
         self.discards_by_parameter = release >= (0, 34)  # and not the whole tag
         self.reloads_layers_from_zeros = release >= (0, 34)
+        self.registers_cache_again = release >= (0, 35)  # with a KV connector, after a wake
         self.demands_whole_direct_reload = release >= (0, 35)
 
     @classmethod

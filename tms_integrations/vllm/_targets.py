@@ -4,10 +4,13 @@ from tms_integrations._engines.plugin.support import Release
 from tms_integrations.vllm._releases import Features
 
 _ARGUMENTS = "vllm.engine.arg_utils"
+_CORE = "vllm.v1.engine.core:EngineCore"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _FRONT = "vllm.v1.engine.async_llm:AsyncLLM"
+_OUTPUTS = "vllm.v1.engine.output_processor"
 _RELOAD = "vllm.model_executor.model_loader.reload"
-_SERVE = "vllm.entrypoints.serve"
+_ROUTERS = "vllm.entrypoints.serve.instrumentator:register_instrumentator_api_routers"
+_SNAPSHOT = "vllm.utils.mem_utils:MemorySnapshot.measure"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 
 # These stay when the plugin is off, so that a launch with --enable-memory-saver still starts.
@@ -19,6 +22,38 @@ ARGUMENTS = {
 
 WORKER_START = {"vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "init_device"}
 
+# Patched on an engine core, once a client has pushed an adapter or has asked about the weights.
+WITH_ADAPTER = {f"{_CORE}.preprocess_add_request": "fill_in", f"{_CORE}.add_request": "fill_in"}
+WITH_SHARING = {f"{_CORE}.sleep": "sleep", f"{_CORE}.collective_rpc": "collective_rpc"}
+# What `_adapters` needs of vLLM's LoRA managers.
+LORA = (
+    "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
+    "vllm.lora.model_manager:LoRAModelManager._get_lora_layer_weights",
+)
+
+# Patched only with TMS_IDLE_SLEEP: on the classes, on the core object, and on each worker object.
+IDLE = {
+    f"{_EXECUTOR}.__init__": "start",
+    f"{_CORE}Proc.run_busy_loop": "run",
+    "vllm.v1.engine.core_client:InprocClient.__init__": "core_without_loop",
+    f"{_OUTPUTS}:RequestOutputCollector.__init__": "refusals.new_collector",
+    f"{_OUTPUTS}:OutputProcessor.process_outputs": "refusals.process_outputs",
+    _ROUTERS: "refusals.routers",
+}
+ON_IDLE_CORE = {
+    f"{_CORE}Proc._handle_client_request": "handle_input",
+    f"{_CORE}Proc._process_engine_step": "step",
+    f"{_CORE}.collective_rpc": "collective_rpc",
+    f"{_CORE}.sleep": "sleep",
+    f"{_CORE}.wake_up": "wake_up",
+    f"{_CORE}.is_sleeping": "is_sleeping",
+    f"{_CORE}.shutdown": "shutdown",
+}
+FORWARD_PROBE = {f"{_CORE}Proc.check_health_generate": "probe"}  # Only newer releases have it.
+ON_IDLE_WORKER = {f"{_WORKER}.determine_available_memory": "profile"}
+SNAPSHOT = {_SNAPSHOT: "measure"}
+FOR_IDLING = (*IDLE, *ON_IDLE_CORE, *ON_IDLE_WORKER, *SNAPSHOT)
+
 
 def at_load(features: Features) -> dict[str, str]:
     """Patched on the classes, when the plugin loads."""
@@ -26,11 +61,11 @@ def at_load(features: Features) -> dict[str, str]:
     return WORKER_START | {
         f"{_EXECUTOR}.sleep": f"executor.{sleep}",
         f"{_EXECUTOR}.wake_up": "executor.sleep_or_wake",
-        "vllm.v1.engine.core:EngineCore.collective_rpc": "executor.collective_rpc",
+        f"{_CORE}.collective_rpc": "collective_rpc",
         f"{_FRONT}.collective_rpc": "server.collective_rpc",
         f"{_FRONT}.sleep": "server.sleep",
         f"{_FRONT}.wake_up": "server.wake_up",
-        f"{_SERVE}.instrumentator:register_instrumentator_api_routers": "server.routers",
+        _ROUTERS: "server.routers",
     }
 
 
@@ -56,7 +91,7 @@ def repairs(features: Features) -> dict[str, str]:
     """Patched once in a process that our allocator serves."""
     table = {}
     if not features.sizes_cache_by_free_memory:
-        table["vllm.utils.mem_utils:MemorySnapshot.measure"] = "count_mapped_memory"
+        table[_SNAPSHOT] = "count_mapped_memory"
     if not features.reloads_layers_from_zeros:
         table[f"{_RELOAD}.meta:materialize_meta_tensor"] = "start_from_zeros"
     return table
@@ -65,3 +100,8 @@ def repairs(features: Features) -> dict[str, str]:
 def of(release: Release) -> list[str]:
     features = Features(release)
     return [*at_load(features), *on_worker(features), *repairs(features)]
+
+
+def optional() -> list[str]:
+    """A release that lacks one of these loses only a feature."""
+    return [*WITH_ADAPTER, *WITH_SHARING, *LORA, *FOR_IDLING]

@@ -56,6 +56,7 @@ class UpdateHooks:
         engine.rank_offset = 1
 
     def start(self, original: _Method, *args: Any, **kwargs: Any) -> None:
+        self._state.require_unshared("update")
         original(*args, **kwargs)
         self._unfinished = True
         self._state.update_started()
@@ -86,6 +87,7 @@ class UpdateHooks:
         self._finish(lambda: original(*args, **kwargs))
 
     def reload(self, original: _Method, *args: Any, **kwargs: Any) -> None:
+        self._state.require_unshared("update")
         self._unfinished = True
         self._state.update_started(finishes_after_load=True)
         self._finish(lambda: original(*args, **kwargs))

@@ -14,13 +14,15 @@ from vllm.device_allocator.cumem import CuMemAllocator
 
 from tms_integrations import _memory, settings
 from tms_integrations._base.units import format_bytes
-from tms_integrations._engines.plugin import patching
-from tms_integrations._engines.plugin.memory import WEIGHTS, EngineMemory, own_gpu
+from tms_integrations._engines.plugin import patching, questions
+from tms_integrations._engines.plugin.memory import KV_CACHE, WEIGHTS, EngineMemory, own_gpu
 from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.vllm import _repairs, _targets, _transfers
-from tms_integrations.vllm._allocator import KEPT_TAGS, KV_CACHE, Allocator
+from tms_integrations.vllm._adapters import AdapterSlot
+from tms_integrations.vllm._allocator import KEPT_TAGS, Allocator
 from tms_integrations.vllm._executor import suspends_communicators
+from tms_integrations.vllm._idle.worker import IdleWorker
 from tms_integrations.vllm._models import WorkerModels
 from tms_integrations.vllm._releases import Features
 from tms_integrations.vllm._updates import UpdateHooks
@@ -29,7 +31,9 @@ _POLL_SECONDS = 0.2
 _SPARE_BYTES = 64 << 20  # The driver cannot hand out the last few MiB that it reports as free.
 
 
-def install(wrapper: Any, engine: str, features: Features, logger: logging.Logger) -> str | None:
+def install(
+    wrapper: Any, engine: str, features: Features, logger: logging.Logger, *, idles: bool
+) -> str | None:
     """Returns None, or why the wrapper's worker has to stay on vLLM's allocator."""
     worker, allocator = wrapper.worker, CuMemAllocator.instance
     if isinstance(allocator, Allocator):
@@ -43,9 +47,13 @@ def install(wrapper: Any, engine: str, features: Features, logger: logging.Logge
 
     hooks = WorkerHooks(worker, allocator, logger)
     patching.apply(_targets.on_worker(features), hooks, worker)
+    if idles:
+        hooks.idle = IdleWorker(worker, allocator.memory)
     CuMemAllocator.instance = allocator
     worker._memory_saver = hooks
     worker.memory_saver_stats = allocator.memory.report
+    worker.memory_saver_set_adapter = hooks.set_adapter
+    worker.memory_saver_answer = hooks.answer
     # A client looks for this name on the wrapper, to learn whether the plugin is here.
     wrapper.memory_saver_command = worker.memory_saver_command = hooks.command
     return None
@@ -60,9 +68,13 @@ class WorkerHooks:
         self._logger = logger
         self._woken: list[str] = []
         self._cache_woken = False
+        self.idle: IdleWorker | None = None
         allocator.models = WorkerModels(worker, allocator.features)
         self._state = allocator.memory.weights = WeightState(allocator.models, logger)
         self.updates = UpdateHooks(worker, allocator.memory, self._state)
+        self.require_unshared = self._state.require_unshared
+        self._adapter = AdapterSlot(worker, self._state)
+        allocator.memory.count_outside_cache(self._cache_bytes)
 
     def command(self, name: str, version: int = 0, update_info: Any = None) -> dict[str, Any]:
         """Runs one of the client's commands, and returns this worker's state."""
@@ -70,6 +82,8 @@ class WorkerHooks:
             self._state.refresh(quick=True)
         elif name == "expect_push":
             self._allocator.push_follows = True
+        elif name == "release_graphs":
+            self._allocator.release_graphs()
         elif name == "try_bucket":
             _transfers.try_bucket(self._worker, update_info)
         elif name == "begin_push":
@@ -86,15 +100,23 @@ class WorkerHooks:
             "index": _transfers.index_of(self._worker),
             "gpu": own_gpu(),
             "released": [tag for tag in asleep if asleep[tag]],
-            "size_bytes": self._size_bytes(),
+            "size_bytes": self._allocator.get_current_usage() + sum(self._cache_bytes()),
+            "lora": self._adapter.limits,
             "weights": self._state.report(),
         }
 
-    def _size_bytes(self) -> int:
-        """What a sleep frees."""
-        cache = self._cache()
-        outside = 0 if cache is None else int(cache.physical_bytes_for(cache.num_committed_blocks))
-        return self._allocator.get_current_usage() + outside
+    def set_adapter(self, adapter: dict[str, Any] | None, first_rank: int) -> dict[str, Any]:
+        rank = _transfers.index_of(self._worker) - first_rank
+        return {"unused": self._adapter.replace(adapter, rank)}
+
+    def answer(self, question: dict[str, Any], first_rank: int) -> dict[str, Any]:
+        """A server would turn a bare answer into text, unless it is a list or a dict."""
+        rank = _transfers.index_of(self._worker) - first_rank
+        return {"answer": questions.answer(question, self._state, rank)}
+
+    def sleeps_or_updates(self) -> tuple[bool, bool]:
+        sleeps = any(map(_memory.is_paused, self._allocator.tags)) or self._cache_is_released()
+        return sleeps, self._worker._weight_update_active or self._state.in_push
 
     def shutdown(self, original: Callable[[], None]) -> None:
         original()
@@ -139,15 +161,22 @@ class WorkerHooks:
                 self._worker.wake_up()
             raise
 
+    def release_cache(self) -> None:
+        if self._allocator.features.releases_cache_alone:
+            self._worker.discard((KV_CACHE,))
+        else:
+            self._allocator.discard(KV_CACHE)
+
     def wake_up(self, original: Callable[..., None], tags: list[str] | None = None) -> None:
         self.take_memory(tags)
         original(tags)
 
-    def take_memory(self, tags: list[str] | None) -> None:
+    def take_memory(self, tags: list[str] | None, timeout: float | None = None) -> None:
         """Take all the GPU memory that this wake needs, or none. The rest cannot run out."""
-        deadline = time.monotonic() + settings.RESUME_TIMEOUT.get()
+        timeout = settings.RESUME_TIMEOUT.get() if timeout is None else timeout
+        deadline = time.monotonic() + timeout
         self._woken, self._cache_woken = [], False
-        self._woken = self._allocator.wake_up(tags)
+        self._woken = self._allocator.wake_up(tags, timeout)
         if (tags is None or KV_CACHE in tags) and self._cache_is_released():
             try:
                 self._recommit_cache(deadline)
@@ -155,6 +184,7 @@ class WorkerHooks:
                 self.give_memory_back()
                 raise
             self._cache_woken = True
+            self._allocator.memory.publish()
 
     def give_memory_back(self) -> None:
         """Undo the last `take_memory`."""
@@ -166,6 +196,13 @@ class WorkerHooks:
     def _cache(self) -> Any:
         """The extensible KV cache, which vLLM maps and unmaps itself, or None."""
         return getattr(getattr(self._worker, "model_runner", None), "extensible_kv_cache", None)
+
+    def _cache_bytes(self) -> tuple[int, int]:
+        """How much of that cache is held, and how much is released."""
+        if (cache := self._cache()) is None:
+            return 0, 0
+        size = int(cache.physical_bytes_for(cache.num_committed_blocks))
+        return (size, 0) if cache.physical_bytes else (0, size)
 
     def _kv_is_resident(self) -> bool:
         return not (_memory.is_paused(KV_CACHE) or self._cache_is_released())

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import (
+    Adapter,
     Bucket,
     EngineError,
     Entry,
@@ -19,7 +21,10 @@ from tms_integrations._engines.client.protocol import (
     Traits,
     WeightsStatus,
 )
+from tms_integrations._engines.wording import some_of
 from tms_integrations.vllm._client.setup import NEEDS_PLUGIN, Setup
+from tms_integrations.vllm._core import ANSWER, SET_ADAPTER
+from tms_integrations.vllm._executor import RELEASE_CACHE
 from tms_integrations.vllm._releases import Features
 
 T = TypeVar("T")
@@ -40,6 +45,7 @@ class BaseClient(ABC):
     _perhaps_asleep = False  # without the plugin, a pause looks the same as a sleep
     _weights_asleep = False
     _cache_asleep = False
+    _weights_shared = False
     _sleep_failed = False
     _update_unfinished = False
     _joined = False
@@ -105,6 +111,7 @@ class BaseClient(ABC):
         status = self._call_workers(_COMMAND, read, name="status")
         self._weights_asleep = "weights" in status.released
         self._cache_asleep = "kv_cache" in status.released
+        self._weights_shared = bool(status.weights and status.weights.shared)
         self._sleep_failed = False
         return status
 
@@ -113,7 +120,9 @@ class BaseClient(ABC):
 
         def with_workers(states: list[Any]) -> Setup:
             gpus = tuple(state["gpu"] for state in states)
-            return setup._replace(ranks=len(gpus), first_rank=states[0]["index"], gpus=gpus)
+            lora = tuple(state["lora"] for state in states if state.get("lora"))
+            first = states[0]["index"]
+            return setup._replace(ranks=len(gpus), first_rank=first, gpus=gpus, lora=lora)
 
         self._has_plugin = self._workers_have_plugin()
         if self._has_plugin:
@@ -134,11 +143,20 @@ class BaseClient(ABC):
             if self._features.releases_cache_alone:
                 self._release_cache()
                 self._cache_asleep = True
+            elif self._weights_shared:
+                self._drop_stale_caches()
+                self._cache_asleep = True
+                self._call_workers(RELEASE_CACHE, len)
             else:
                 self.release(["weights"], keep_weights=True)
                 self.resume(["weights"])
-        if "cuda_graph" in tags and not self._weights_asleep:
-            logger.warning("vLLM releases 'cuda_graph' only together with 'weights'")
+        if "cuda_graph" not in tags or self._weights_asleep:
+            return
+        if self._has_plugin and self._cache_asleep:
+            self._command("release_graphs")
+        else:
+            others = "'kv_cache' or 'weights'" if self._has_plugin else "'weights'"
+            logger.warning("vLLM releases 'cuda_graph' only together with %s", others)
 
     def _check_can_sleep(self) -> None:
         half_awake = self._cache_asleep and not self._weights_asleep
@@ -234,6 +252,26 @@ class BaseClient(ABC):
         self._call_workers("reload_weights", len, weights_path=folder)
         self._drop_stale_caches()
         return self._outcome()
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        unused = self._call_workers(
+            SET_ADAPTER,
+            # A stage of a pipeline has only some of the layers.
+            lambda replies: set.intersection(*(set(one["unused"]) for one in replies)),
+            adapter=adapter and dataclasses.asdict(adapter),
+            first_rank=self._setup.first_rank,
+        )
+        self._drop_stale_caches()
+        if unused:
+            raise EngineError(f"vLLM cannot adapt these layers: {some_of(sorted(unused))}")
+
+    def ask_ranks(self, question: dict[str, Any]) -> list[Any]:
+        return self._call_workers(
+            ANSWER,
+            lambda replies: [one["answer"] for one in replies],
+            question=question,
+            first_rank=self._setup.first_rank,
+        )
 
     def commit(self, version: int) -> None:
         if self._features.labels_weights:

@@ -1,6 +1,6 @@
 """How an engine was started, and what it therefore can do."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tms_integrations._engines.client.protocol import Traits
 from tms_integrations.vllm._releases import OLDEST, Features
@@ -22,6 +22,7 @@ class Setup(NamedTuple):
     takes_handles: bool = True
     load_format: str = "auto"
     gpus: tuple[str, ...] = ()  # Only the plugin tells them.
+    lora: tuple[dict[str, Any], ...] = ()  # each worker's limits, if LoRA is on; likewise
 
     def traits(self) -> Traits:
         from tms_integrations.vllm._client.sender import NcclSender
@@ -40,12 +41,23 @@ class Setup(NamedTuple):
             nccl_obstacle=too_old or self._nccl_obstacle(),
             disk_obstacle=too_old or self._disk_obstacle(),
             sender=NcclSender,
+            adapter_obstacle=too_old or self._adapter_obstacle(),
+            max_adapter_rank=min((one["max_rank"] for one in self.lora), default=0),
+            adapter_targets=frozenset(name for one in self.lora for name in one["targets"]),
         )
 
     def _release_obstacle(self) -> str | None:
         if not self.sleep_mode:
             return "vLLM frees no memory unless it is started with --enable-memory-saver"
         return None
+
+    def _adapter_obstacle(self) -> str | None:
+        if not self.gpus:
+            return f"vLLM takes an adapter only through the plugin. {NEEDS_PLUGIN}"
+        if not self.lora:
+            return "vLLM takes no adapter unless it is started with --enable-lora"
+        lacks = ", ".join(self.lora[0].get("lacks", ()))
+        return f"vLLM {self.version} has no {lacks}, which adapters need" if lacks else None
 
     def _ipc_obstacle(self) -> str | None:
         needs = []
