@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tms_integrations._torch.nccl_thread import NcclThread
+from tms_integrations._base.nccl_thread import NcclThread
 
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 _environment = threading.Lock()

@@ -65,9 +65,8 @@ def _accept_keyword(
 ) -> None:
     if not isinstance(enable_memory_saver, bool | None):
         raise TypeError(f"enable_memory_saver must be True or False, not {enable_memory_saver!r}")
-    if enable_memory_saver:
-        if kwargs.get("enable_sleep_mode") is False:
-            raise ValueError("enable_memory_saver=True contradicts enable_sleep_mode=False")
+    if enable_memory_saver and kwargs.get("enable_sleep_mode") is False:
+        raise ValueError("enable_memory_saver=True contradicts enable_sleep_mode=False")
     if enable_memory_saver or (enable_memory_saver is None and _is_default()):
         for name, value in _IMPLIED_FIELDS.items():
             # LLM passes None for what its caller left out. Older releases lack some fields.

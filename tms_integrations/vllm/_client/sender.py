@@ -14,9 +14,9 @@ from datetime import timedelta
 
 import torch
 
+from tms_integrations._base.nccl_thread import CLOSED, NcclThread
 from tms_integrations._engines.client.protocol import EngineError, Entry, Group, NoAnswerError
 from tms_integrations._torch import nccl
-from tms_integrations._torch.nccl_thread import CLOSED, NcclThread
 
 _ID_KEY = "broadcast_from/0/0"
 _ID_MAKER = b"vllm.distributed.device_communicators.pynccl_wrapper\nncclUniqueId.from_buffer_copy\n"
