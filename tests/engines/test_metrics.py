@@ -12,6 +12,7 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
     script = """
         import contextlib, logging, os, torch
         from tms_integrations import errors, torch_memory_saver
+        from tms_integrations._engines.plugin.idle import Admit, Idler
         from tms_integrations._engines.plugin.memory import EngineMemory, Release
 
         memory = EngineMemory("an engine", "dp0-rank0", logging.getLogger())
@@ -26,8 +27,16 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
         memory.resume(['we"ights'])
         memory.release(Release({'we"ights': "disk"}))
         memory.report()
+
+        idler = Idler("an engine", "dp0", logging.getLogger())
+        idler.ready([])
+        for _ in ("a sleep", "a wake"):
+            assert idler.poll(busy=False)
+            idler.done()
+            idler.hold("a request")
+        assert idler.poll(busy=False) == Admit(["a request"] * 2)
     """
-    run_python(script, {"PROMETHEUS_MULTIPROC_DIR": shared})
+    run_python(script, {"PROMETHEUS_MULTIPROC_DIR": shared, "TMS_IDLE_SLEEP": "0s"})
     registry = prometheus.CollectorRegistry()
     MultiProcessCollector(registry, str(shared))
 
@@ -41,3 +50,10 @@ def test_moves_and_failures_reach_another_process(run_python, tmp_path):
     assert value("tms_moves_total", move="resume") == 1
     assert value("tms_move_seconds_total", move="pause") >= value("tms_last_move_seconds") > 0
     assert value("tms_move_failures_total") == 1
+
+    def idle(name):
+        return registry.get_sample_value(f"tms_idle_{name}", {"worker": "dp0"})
+
+    assert [idle(f"{name}_total") for name in ("sleeps", "wakes", "evictions")] == [1, 1, 0]
+    assert (idle("depth"), idle("waiting_requests"), idle("waited_requests_total")) == (0, 0, 2)
+    assert idle("wait_seconds_total") > 0

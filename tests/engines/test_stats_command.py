@@ -57,6 +57,12 @@ def test_every_workers_table_is_printed(serve, capsys, routes):
     assert capsys.readouterr().out == "Worker dp0-rank0\ntable 0\n\nWorker dp0-rank1\ntable 1\n"
 
 
+def test_an_engine_that_idles_shows_its_state(serve, capsys):
+    report = REPORTS[0] | {"idle": {"state": "asleep", "wakes": 3, "evictions": 2}}
+    assert cli.main(["stats", serve(VLLM | {"memory_saver_stats": {"results": [report]}})]) == 0
+    assert capsys.readouterr().out.endswith("table 0\nIdling: asleep; wakes: 3; evictions: 2\n")
+
+
 def test_json(serve, capsys):
     assert cli.main(["stats", "--json", serve(SGLANG)]) == 0
     assert json.loads(capsys.readouterr().out)[1] == {"worker": "dp0-rank1", "tags": {}}

@@ -158,6 +158,24 @@ def test_a_busy_neighbour_finishes_its_requests_and_queues_behind_the_others(mac
         assert [engine for engine in machine.engines if engine.running] == [served]
 
 
+def test_a_busy_neighbour_stays_asked_until_another_has_really_made_the_room(machine):
+    asker = machine.add_asleep("asker", cache=30)
+    pair = [machine.add(name, cache=30, weights=5) for name in ("one", "other")]
+    for engine in (*pair, asker):
+        engine.submit("old")
+    machine.run()
+    asked, spared = sorted(pair, key=lambda engine: engine.idler.serves)
+    asked.submit("new")
+    machine.engines.remove(spared)
+    spared.running.clear()
+    spared.poll()  # It is idle now, and is slow to notice that it is asked too.
+    machine.run()
+    assert asked.running == ["old"]
+    machine.engines.append(spared)
+    machine.run()
+    assert (asked.running, spared.steps, asker.running) == (["old", "new"], [CACHE], ["old"])
+
+
 def test_a_neighbour_serves_again_when_the_one_that_asked_is_killed(machine):
     asker, busy = machine.add_asleep("asker"), machine.add("busy")
     busy.submit("old")

@@ -1,6 +1,5 @@
 """Chooses which neighbours have to give way, and how far."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,10 +22,10 @@ class _Gift(NamedTuple):
         headroom = self.giver.headroom.get(gpu, 0) if self.offer.depth == Depth.NO_CACHE else 0
         return self.offer.frees.get(gpu, 0) + headroom
 
-    def cost(self) -> tuple[bool, bool, int, float]:
+    def cost(self) -> tuple[bool, bool, int, float, str]:
         """Contexts come last, and busy neighbours after idle ones. Then caches before weights."""
         since, depth = self.giver.idle_since, self.offer.depth
-        return depth == Depth.NO_CONTEXT, since is None, depth, math.inf if since is None else since
+        return depth == Depth.NO_CONTEXT, since is None, depth, since or 0.0, self.giver.id
 
 
 def obtainable(gpu: str, free: int, neighbours: Iterable[Entry]) -> int:

@@ -143,12 +143,16 @@ class Turns:
         self.describe(ticket=self._ticket)
 
         asks = plan.choose_asks(needs, free, neighbours)
-        # An ask stands until it is met. A busy neighbour would otherwise take new requests.
-        owing = [one for one in neighbours if _owes(one, self._entry.asks)]
-        if not (asks and owing):
-            self._ask(asks)
-            owing = [one for one in neighbours if one.id in asks]
-        return f"{_names(owing)} did not give way in time" if owing else None
+        if not asks:
+            self._ask({})
+            return None
+        # An ask stands until it is met, or a busy neighbour would take new requests again.
+        for one in neighbours:
+            standing = self._entry.asks.get(one.id, Depth.AWAKE)
+            if any(offer.depth <= standing for offer in one.offers):
+                asks[one.id] = max(standing, asks.get(one.id, Depth.AWAKE))
+        self._ask(asks)
+        return f"{_names(one for one in neighbours if one.id in asks)} did not give way in time"
 
     def _one_has_just_ended(self, neighbours: list[Entry]) -> bool:
         now = time.monotonic()
@@ -160,10 +164,6 @@ class Turns:
             self.describe(asks=asks)
             for entry_id in {*before, *asks}:
                 folder.ring(entry_id)
-
-
-def _owes(neighbour: Entry, asks: Mapping[str, int]) -> bool:
-    return any(offer.depth <= asks.get(neighbour.id, Depth.AWAKE) for offer in neighbour.offers)
 
 
 def _shortage(gpu: str, needed: int, most: int, neighbours: list[Entry]) -> str:

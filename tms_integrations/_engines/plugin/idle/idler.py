@@ -16,8 +16,9 @@ from tms_integrations._engines.plugin import metrics
 from tms_integrations._engines.plugin.failures import Failure
 from tms_integrations._engines.plugin.idle import footprint
 from tms_integrations._engines.plugin.idle.footprint import Footprint, depths_between
+from tms_integrations._engines.plugin.idle.limits import Limits
 from tms_integrations._engines.plugin.idle.requests import Admit, HeldRequests, R, Refuse
-from tms_integrations._native import checkpoint, nvml
+from tms_integrations._native import nvml
 from tms_integrations._neighbours import Depth, Move, Need, Turns
 
 POLL_SECONDS = 0.005
@@ -25,7 +26,6 @@ POLL_SECONDS = 0.005
 
 _QUEUE_SECONDS = 0.002  # between looks at the queue, for a loop that never blocks
 _WAKE_RETRY_SECONDS = 0.25
-_RELEASE_RETRY_SECONDS = 60.0
 _START_REPORT_SECONDS = 30.0
 _START_BYTES = 1 << 30  # for a rank's context, which an engine does not count in its share
 _STATES = {
@@ -66,10 +66,7 @@ class Idler(Generic[R]):
         self.depth = Depth.AWAKE
         self._worker = worker
         self._logger = logger
-        self._idle_times = {
-            Depth.NO_WEIGHTS: settings.IDLE_SLEEP.get(),
-            Depth.NO_CONTEXT: settings.IDLE_RELEASE_CONTEXT.get(),
-        }
+        self._limits = Limits(logger)
         self._timeout = settings.RESUME_TIMEOUT.get()
         with _explained():
             self._turns = Turns(name)
@@ -83,9 +80,6 @@ class Idler(Generic[R]):
         self._idle_since: float | None = None  # None while the engine has requests
         self._next_attempt = 0.0
         self._wake_failure: Failure | None = None
-        # The time until which the engine cannot go to a depth, nor deeper.
-        self._barred: dict[Depth, float] = {}
-        self._warnings: set[str] = set()
         self._published: object = None
 
     def start(self, shares: Iterable[tuple[str, float]]) -> None:
@@ -108,11 +102,7 @@ class Idler(Generic[R]):
         """Call once the engine can serve. `keeps_context` is the plugin's reason, if it has one."""
         self._ranks = [Footprint(*rank) for rank in ranks]
         self._idle_since = time.monotonic()
-        if self._idle_times[Depth.NO_CONTEXT] is None:
-            self._barred[Depth.NO_CONTEXT] = math.inf
-        elif reason := keeps_context or _context_obstacle(len(ranks)):
-            self._barred[Depth.NO_CONTEXT] = math.inf
-            self._warn(Step.RELEASE_CONTEXT, reason)
+        self._limits.check_context(len(ranks), keeps_context)
         self._end_move()
 
     @property
@@ -250,10 +240,7 @@ class Idler(Generic[R]):
         return self.depth == Depth.AWAKE and self._step is None
 
     def _deepest(self, now: float) -> Depth:
-        if self._asleep_by_request:
-            return Depth.AWAKE
-        barred = [depth for depth, until in self._barred.items() if now < until]
-        return Depth(min(barred) - 1) if barred else Depth.NO_CONTEXT
+        return Depth.AWAKE if self._asleep_by_request else self._limits.deepest(now)
 
     def _decide(self, now: float, busy: bool, deepest: Depth) -> Step | Admit[R] | Refuse[R] | None:
         if self.depth == Depth.AWAKE:
@@ -285,9 +272,7 @@ class Idler(Generic[R]):
         """The depth that the time without work calls for."""
         if self._idle_since is None or self._held:
             return Depth.AWAKE
-        depth = Depth.NO_WEIGHTS if self.depth < Depth.NO_WEIGHTS else Depth.NO_CONTEXT
-        seconds = self._idle_times[depth]
-        return depth if seconds is not None and now - self._idle_since >= seconds else Depth.AWAKE
+        return self._limits.due(self.depth, now - self._idle_since)
 
     def _release_towards(self, goal: Depth) -> Step:
         if self._asked > self.depth:
@@ -300,9 +285,9 @@ class Idler(Generic[R]):
     def _released(self, step: Step, failure: Failure | None) -> None:
         self._next_attempt = 0.0
         if failure is not None:
-            self._barred[_DEPTH_AFTER[step]] = time.monotonic() + _RELEASE_RETRY_SECONDS
-            self._warn(step, failure.message)
+            self._limits.failed(_DEPTH_AFTER[step], failure.message, time.monotonic())
         else:
+            self._limits.reached(self.depth)
             self._totals["evictions" if self._asked >= self.depth else "sleeps"] += 1
 
     def _take_turn(self) -> bool:
@@ -349,11 +334,6 @@ class Idler(Generic[R]):
             f"({settings.RESUME_TIMEOUT.variable}): {obstacle}. Try again later."
         )
 
-    def _warn(self, step: Step, reason: str) -> None:
-        if reason not in self._warnings:
-            self._warnings.add(reason)
-            self._logger.warning("tms-integrations cannot %s when idle: %s", step.value, reason)
-
     def _state(self) -> str:
         if self._asleep_by_request:
             return "asleep by request"
@@ -386,12 +366,6 @@ class Idler(Generic[R]):
             "offers": footprint.offers(self._ranks, depths_between(self.depth, deepest)),
             "headroom": footprint.headroom(self._ranks) if serves else {},
         }
-
-
-def _context_obstacle(ranks: int) -> str | None:
-    if ranks > 1:
-        return "the engine's ranks share memory through NCCL, which the driver cannot restore"
-    return checkpoint.obstacle()
 
 
 @contextlib.contextmanager

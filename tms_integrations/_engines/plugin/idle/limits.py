@@ -1,0 +1,52 @@
+"""How deep an engine is to sleep by the clock, and how deep it can."""
+
+import logging
+import math
+
+from tms_integrations import settings
+from tms_integrations._native import checkpoint
+from tms_integrations._neighbours import Depth
+
+_RETRY_SECONDS = 60.0
+_PARTS = {Depth.NO_CACHE: "KV cache", Depth.NO_WEIGHTS: "weights", Depth.NO_CONTEXT: "CUDA context"}
+
+
+class Limits:
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._idle_times = {
+            Depth.NO_WEIGHTS: settings.IDLE_SLEEP.get(),
+            Depth.NO_CONTEXT: settings.IDLE_RELEASE_CONTEXT.get(),
+        }
+        # Each depth whose last release failed, and the time until which it is not tried again.
+        self._barred: dict[Depth, float] = {}
+
+    def check_context(self, ranks: int, obstacle: str | None) -> None:
+        """Rule out a release of the context, unless the user wants it and nothing is in the way."""
+        if self._idle_times[Depth.NO_CONTEXT] is None:
+            self._barred[Depth.NO_CONTEXT] = math.inf
+            return
+        if ranks > 1:
+            obstacle = "its ranks share memory through NCCL, which the driver cannot restore"
+        if obstacle := obstacle or checkpoint.obstacle():
+            self.failed(Depth.NO_CONTEXT, obstacle, math.inf)
+
+    def due(self, depth: Depth, idle_seconds: float) -> Depth:
+        """Where an engine that is at `depth` goes next, after so long without work."""
+        deeper = Depth.NO_WEIGHTS if depth < Depth.NO_WEIGHTS else Depth.NO_CONTEXT
+        limit = self._idle_times[deeper]
+        return deeper if limit is not None and idle_seconds >= limit else depth
+
+    def deepest(self, now: float) -> Depth:
+        barred = [depth for depth, until in self._barred.items() if now < until]
+        return Depth(min(barred) - 1) if barred else Depth.NO_CONTEXT
+
+    def failed(self, depth: Depth, reason: str, now: float) -> None:
+        """Leave `depth` alone for a while. Only the first of a run of failures is logged."""
+        if depth not in self._barred:
+            message = "tms-integrations: the idle engine keeps its %s: %s"
+            self._logger.warning(message, _PARTS[depth], reason)
+        self._barred[depth] = now + _RETRY_SECONDS
+
+    def reached(self, depth: Depth) -> None:
+        self._barred.pop(depth, None)
