@@ -32,7 +32,9 @@ def free_memory() -> Verdict:
             "Install the whole NVIDIA driver. For a container, add 'utility' to "
             "NVIDIA_DRIVER_CAPABILITIES.",
         )
-    return ok("NVML shows " + ", ".join(f"{gib(gpu.free)} on GPU {gpu.number}" for gpu in gpus))
+    return ok(
+        "NVML shows " + ", ".join(f"{gib(gpu.free)} free on GPU {gpu.number}" for gpu in gpus)
+    )
 
 
 def context_release() -> Verdict:
