@@ -19,9 +19,6 @@ struct OutOfMemoryError {};
 
 namespace {
 
-// Each round frees something. The limit only ends a race with threads that keep taking it.
-constexpr int kMostRetries = 8;
-
 tmsi_shim_listener listener;
 int watch_all_threads;
 uint64_t epoch;  // counts the calls of tmsi_shim_hold
@@ -40,9 +37,8 @@ T load(T& shared) {
   return __atomic_load_n(&shared, __ATOMIC_SEQ_CST);
 }
 
-bool notify(tmsi_shim_event event, uint64_t size = 0, void* error = nullptr) {
-  const tmsi_shim_listener listen = load(listener);
-  return listen && listen(event, size, error);
+void notify(tmsi_shim_event event, uint64_t size = 0, void* subject = nullptr) {
+  if (const tmsi_shim_listener listen = load(listener)) listen(event, size, subject);
 }
 
 bool watched() { return (self.watched || load(watch_all_threads)) && load(listener); }
@@ -72,16 +68,27 @@ void* allocate_in_pools(void* result, void* allocator, size_t size) {
   return torch_allocate(result, allocator, size);
 }
 
+// An allocation that has run out of memory, which Python tries again through tmsi_shim_retry.
+struct FailedAllocation {
+  void* result;
+  void* allocator;
+  size_t size;
+  bool served;
+};
+
 void* allocate_or_reclaim(void* result, void* allocator, size_t size) {
-  for (int retries = 0;; ++retries) {
-    try {
-      return allocate_in_pools(result, allocator, size);
-    } catch (c10::OutOfMemoryError& error) {
-      // The first retry is always made, because another thread may just have freed memory.
-      if (retries < kMostRetries && (notify(TMSI_SHIM_OUT_OF_MEMORY, size) || !retries)) continue;
-      notify(TMSI_SHIM_GIVING_UP, size, &error);
-      throw;
-    }
+  try {
+    return allocate_in_pools(result, allocator, size);
+  } catch (c10::OutOfMemoryError&) {
+    FailedAllocation failed{result, allocator, size, false};
+    notify(TMSI_SHIM_OUT_OF_MEMORY, size, &failed);
+    if (failed.served) return result;
+  }
+  try {  // once more, for an error whose figures are from after the reclaim
+    return allocate_in_pools(result, allocator, size);
+  } catch (c10::OutOfMemoryError& error) {
+    notify(TMSI_SHIM_GIVING_UP, size, &error);
+    throw;
   }
 }
 
@@ -159,6 +166,16 @@ int32_t tmsi_shim_install(tmsi_shim_redirect redirect) {
 void tmsi_shim_listen(tmsi_shim_listener listen, int32_t all_threads) {
   __atomic_store_n(&listener, listen, __ATOMIC_SEQ_CST);
   __atomic_store_n(&watch_all_threads, all_threads, __ATOMIC_SEQ_CST);
+}
+
+int32_t tmsi_shim_retry(void* allocation) {
+  FailedAllocation& failed = *static_cast<FailedAllocation*>(allocation);
+  try {
+    allocate_in_pools(failed.result, failed.allocator, failed.size);
+    failed.served = true;
+  } catch (...) {  // nothing may unwind through Python, and the last try raises it again
+  }
+  return failed.served;
 }
 
 uint64_t tmsi_shim_calls(void) { return self.calls; }

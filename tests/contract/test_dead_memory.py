@@ -132,6 +132,37 @@ def test_threads_repack_at_the_same_time(saver, new_tag, small_gpu):
         assert not is_mapped(layers[tag])
 
 
+@pytest.mark.parametrize("in_a_region", [True, False])
+def test_another_thread_cannot_spoil_the_room_that_a_reclaim_has_made(
+    saver, new_tag, small_gpu, monkeypatch, in_a_region
+):
+    from tms_integrations._native import shim
+
+    entered, reclaimed, retry = threading.Event(), threading.Event(), shim.retry
+
+    def leave_dead_memory():
+        with region(saver, new_tag(), "cuda") if in_a_region else contextlib.nullcontext():
+            entered.set()
+            reclaimed.wait(60)
+            with contextlib.suppress(torch.OutOfMemoryError):  # if it came second
+                block(300)
+
+    def retry_after_the_other_thread(allocation):
+        if not reclaimed.is_set():
+            reclaimed.set()
+            other.join(0.5 if in_a_region else 60)  # in a region, it is made to wait for us
+        return retry(allocation)
+
+    other = threading.Thread(target=leave_dead_memory)
+    other.start()
+    assert entered.wait(60)
+    monkeypatch.setattr(shim, "retry", retry_after_the_other_thread)
+    allocate(saver, new_tag(), "cuda", 300 * MiB)
+    tensor = allocate(saver, new_tag(), "cuda", 340 * MiB)
+    other.join()
+    assert reclaimed.is_set() and is_mapped(tensor)
+
+
 def test_someone_elses_pool_inside_a_region_keeps_its_tensors(saver, tag):
     pool = torch.cuda.MemPool()
     with region(saver, tag, "cuda"):

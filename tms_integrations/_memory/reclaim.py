@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -17,6 +18,8 @@ _ROOM_ALLOWED = 32 * 2**20
 # torch rounds a segment up by at most this.
 _ROUNDING = 20 * 2**20
 _LOCK_SECONDS = 5
+# This only ends a race with threads that keep allocating while the GPU is really full.
+_MOST_RETRIES = 8
 
 
 def trim(*, thorough: bool = False) -> None:
@@ -24,36 +27,26 @@ def trim(*, thorough: bool = False) -> None:
 
     With `thorough`, also give up what is otherwise kept because it will probably be used again.
     """
-    if not torch.cuda.is_initialized() or checks.capturing() or routes.this_thread_captures():
-        return
-    # A signal handler or a finalizer can get here while the thread that it interrupted is half way
-    # through changing the pools, and may then be waiting for a thread that gets here.
-    if interrupts.holds(pools.lock):
-        return
-    try:
-        if not pools.lock.acquire(timeout=_LOCK_SECONDS):
-            return
-        if routes.captures:  # freeing waits for the device, which would invalidate them
-            return
-        routes.leave_all()
-        graph_pools.retire_unused(shared_too=thorough)
-        if not tags.is_paused("default"):
-            pools.retire_plain_pools()
-        allocator.empty_cache()
-        pools.free_unused(0 if thorough else _ROOM_ALLOWED)
-        routes.enter()
-    finally:
-        if interrupts.holds(pools.lock):
-            pools.lock.release()
+    _with_pools_locked(lambda: _trim(thorough))
 
 
-def for_allocation(nbytes: int) -> bool:
-    """Make room for an allocation that has failed. Returns whether anything was freed."""
+def for_allocation(nbytes: int, retry: Callable[[], bool]) -> None:
+    """Make room for an allocation that has failed, and `retry` it.
+
+    Other threads that use our pools wait until after the retry, so they cannot take that room. A
+    thread outside any region can, so the reclaim is repeated if any tensor was made or freed.
+    """
     device = torch.cuda.current_device()
-    before = _held_bytes(device)
-    trim(thorough=True)
-    _compact(device, nbytes + _ROUNDING)
-    return _held_bytes(device) < before
+
+    def reclaim_and_retry() -> None:
+        for _ in range(_MOST_RETRIES):
+            changes = allocator.counters(device).changes
+            _trim(thorough=True)
+            _compact(device, nbytes + _ROUNDING)
+            if retry() or allocator.counters(device).changes == changes:
+                return
+
+    _with_pools_locked(reclaim_and_retry)
 
 
 def for_resume(paused: list[str]) -> None:
@@ -68,10 +61,31 @@ def for_resume(paused: list[str]) -> None:
         _compact(device, 2**63)
 
 
-def _held_bytes(device: int) -> int:
-    in_tags = (registry.tag_bytes(tag) for tag in registry.tag_names())
-    tagged = sum(counts.size_bytes + counts.device_bytes for counts in in_tags)
-    return allocator.counters(device).reserved_bytes + tagged
+def _with_pools_locked(work: Callable[[], None]) -> None:
+    """Skips the work at times when nothing can be freed."""
+    if not torch.cuda.is_initialized() or checks.capturing() or routes.this_thread_captures():
+        return
+    # A signal handler or a finalizer can get here while the thread that it interrupted is half way
+    # through changing the pools, and may then be waiting for a thread that gets here.
+    if interrupts.holds(pools.lock):
+        return
+    try:
+        # Freeing waits for the device, which would invalidate another thread's capture.
+        if pools.lock.acquire(timeout=_LOCK_SECONDS) and not routes.captures:
+            work()
+    finally:
+        if interrupts.holds(pools.lock):
+            pools.lock.release()
+
+
+def _trim(thorough: bool) -> None:
+    routes.leave_all()
+    graph_pools.retire_unused(shared_too=thorough)
+    if not tags.is_paused("default"):
+        pools.retire_plain_pools()
+    allocator.empty_cache()
+    pools.free_unused(0 if thorough else _ROOM_ALLOWED)
+    routes.enter()
 
 
 def _compact(device: int, wanted_free: int) -> None:

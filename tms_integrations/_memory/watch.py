@@ -67,7 +67,7 @@ def _drop_tagged_workspaces() -> None:
 
 
 @never_compiled
-def _on_event(event: int, nbytes: int, error: int | None) -> bool:
+def _on_event(event: int, nbytes: int, subject: int | None) -> None:
     """The shim calls this in the middle of an allocation, where nothing can be raised."""
     try:
         if event == abi.SHIM_POOLS_OUTDATED:
@@ -77,16 +77,15 @@ def _on_event(event: int, nbytes: int, error: int | None) -> bool:
             routes.open_route(device, routes.state_source(device), _STATE)
         elif event == abi.SHIM_STATE_ENDS:
             routes.close(_STATE)
-        elif event == abi.SHIM_OUT_OF_MEMORY:
-            return reclaim.for_allocation(nbytes)
-        elif event == abi.SHIM_GIVING_UP and error and (advice := reclaim.advice()):
-            allocator.add_to_error(error, f"tms-integrations: {advice}")
+        elif event == abi.SHIM_OUT_OF_MEMORY and subject:
+            reclaim.for_allocation(nbytes, functools.partial(shim.retry, subject))
+        elif event == abi.SHIM_GIVING_UP and subject and (advice := reclaim.advice()):
+            allocator.add_to_error(subject, f"tms-integrations: {advice}")
     except Exception as failure:
         logger.warning("could not attend to an allocation: %s", str(failure))
         shim.up_to_date(True)  # or the shim would ask again for ever
     except BaseException as interrupt:
         interrupts.raise_soon(interrupt)
-    return False
 
 
 def _empty_cache(original: _Original) -> None:

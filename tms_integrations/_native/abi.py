@@ -95,11 +95,12 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "probe_folder": (c_int32, c_char_p, _OUT, _OUT, _OUT),
 }
 
-Listener = ctypes.CFUNCTYPE(c_int32, c_int32, c_uint64, c_void_p)
+Listener = ctypes.CFUNCTYPE(None, c_int32, c_uint64, c_void_p)
 SHIM_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "shim_install": (c_int32, c_void_p),
     "shim_listen": (None, c_void_p, c_int32),
     "shim_calls": (c_uint64,),
+    "shim_retry": (c_int32, c_void_p),
     "shim_hold": (c_int32,),
     "shim_up_to_date": (None, c_int32),
 }

@@ -19,8 +19,8 @@ def _shim() -> ctypes.CDLL:
     return load(paths.SHIM, abi.SHIM_SIGNATURES)
 
 
-def install(listener: Callable[[int, int, int | None], bool], all_threads: bool) -> bool:
-    """Have `listener(event, size, error)` called on allocating threads. False if that failed."""
+def install(listener: Callable[[int, int, int | None], None], all_threads: bool) -> bool:
+    """Have `listener(event, size, subject)` called on allocating threads. False if that fails."""
     _listeners.append(abi.Listener(listener))
     _shim().tmsi_shim_listen(_listeners[-1], all_threads)
     atexit.register(_shim().tmsi_shim_listen, None, False)
@@ -30,6 +30,11 @@ def install(listener: Callable[[int, int, int | None], bool], all_threads: bool)
 def calls() -> int:
     """How many allocations of this thread have passed through the shim."""
     return int(_shim().tmsi_shim_calls())
+
+
+def retry(allocation: int) -> bool:
+    """Try again the allocation that the listener is being told of. Returns whether it succeeded."""
+    return bool(_shim().tmsi_shim_retry(allocation))
 
 
 def hold() -> bool:
