@@ -1,6 +1,7 @@
 """Memory that no tensor uses never makes an allocation or a resume fail."""
 
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -214,6 +215,29 @@ def test_a_resume_takes_back_all_that_torch_can_give(
     leave(saver, new_tag())
     saver.resume_async(tag).result(60) if background else saver.resume(tag)
     assert is_mapped(tensor)
+
+
+def test_a_resume_takes_back_what_died_after_its_reclaim(saver, new_tag, small_gpu, monkeypatch):
+    from tms_integrations._memory import reclaim
+
+    tag, for_resume, rounds = new_tag(), reclaim.for_resume, []
+
+    def reclaim_and_leave_dead_memory_twice(paused):  # as another thread might
+        rounds.append(for_resume(paused))
+        if len(rounds) <= 2:
+            dead_in_a_cycle(saver, None)
+        return rounds[-1]
+
+    tensor = allocate(saver, tag, "cuda", 300 * MiB, keep="none")
+    saver.pause(tag)
+    monkeypatch.setattr(reclaim, "for_resume", reclaim_and_leave_dead_memory_twice)
+    gc.disable()
+    try:
+        dead_in_a_cycle(saver, None)
+        saver.resume(tag)
+    finally:
+        gc.enable()
+    assert is_mapped(tensor) and len(rounds) == 3
 
 
 def test_a_shared_graph_pool_that_was_reclaimed_still_belongs_to_its_tag(saver, tag, small_gpu):

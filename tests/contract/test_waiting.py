@@ -181,10 +181,9 @@ def test_ctrl_c_around_a_cuda_region_leaves_the_thread_outside_it(run_python):
 def test_an_interrupt_during_an_allocation_is_not_lost(saver, tag, monkeypatch, interrupt):
     interrupts = [interrupt]
 
-    def reclaim_interrupted(nbytes):
+    def reclaim_interrupted(nbytes, retry):
         if interrupts:
             raise interrupts.pop()
-        return False
 
     monkeypatch.setattr(reclaim, "for_allocation", reclaim_interrupted)
     with pytest.raises(type(interrupt)) as caught:

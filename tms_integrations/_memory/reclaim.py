@@ -19,7 +19,7 @@ _ROOM_ALLOWED = 32 * 2**20
 _ROUNDING = 20 * 2**20
 _LOCK_SECONDS = 5
 # This only ends a race with threads that keep allocating while the GPU is really full.
-_MOST_RETRIES = 8
+MOST_RETRIES = 8
 
 
 def trim(*, thorough: bool = False) -> None:
@@ -39,26 +39,37 @@ def for_allocation(nbytes: int, retry: Callable[[], bool]) -> None:
     device = torch.cuda.current_device()
 
     def reclaim_and_retry() -> None:
-        for _ in range(_MOST_RETRIES):
-            changes = allocator.counters(device).changes
+        for _ in range(MOST_RETRIES):
+            outdated = _change_detector({device})
             _trim(thorough=True)
             _compact(device, nbytes + _ROUNDING)
-            if retry() or allocator.counters(device).changes == changes:
+            if retry() or not outdated():
                 return
 
     _with_pools_locked(reclaim_and_retry)
 
 
-def for_resume(paused: list[str]) -> None:
-    """Take back all that torch can give, before a resume gives up or starts to wait."""
+def for_resume(paused: list[str]) -> Callable[[], bool]:
+    """Take back all that torch can give, before a resume gives up or starts to wait.
+
+    The result tells whether a tensor has since been made or freed, so that there may be more.
+    """
     if not torch.cuda.is_initialized() or routes.captures:
-        return
+        return lambda: False
     gc.collect()
     torch.cuda.ipc_collect()
-    trim(thorough=True)
     devices = {segment.device for segment in registry.segments() if segment.tag in paused}
-    for device in devices - {abi.CPU}:
+    devices.discard(abi.CPU)
+    outdated = _change_detector(devices)
+    trim(thorough=True)
+    for device in devices:
         _compact(device, 2**63)
+    return outdated
+
+
+def _change_detector(devices: set[int]) -> Callable[[], bool]:
+    before = {device: allocator.counters(device).changes for device in devices}
+    return lambda: any(allocator.counters(device).changes != before[device] for device in devices)
 
 
 def _with_pools_locked(work: Callable[[], None]) -> None:

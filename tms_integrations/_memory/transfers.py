@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -141,7 +141,8 @@ def _resume(
     deadline = time.monotonic() + timeout
     call = functools.partial(native.resume, paused, options)
     with _recorded("resume", paused):
-        timed_out = False
+        late_attempts = 0  # those after the deadline, each of which follows a full reclaim
+        reclaim_outdated: Callable[[], bool] | None = None
         for attempt in itertools.count():
             try:
                 if claim.background:  # no bar is shown there
@@ -150,15 +151,16 @@ def _resume(
                 return run_with_progress(f"resume {quoted(paused)}", call, progress)
             except OutOfMemoryError as error:
                 shortage = str(error)
-            if timed_out:
+            may_help = reclaim_outdated is None or reclaim_outdated()
+            if late_attempts >= (reclaim.MOST_RETRIES if may_help else 1):
                 remedy = "Free memory there and resume again, or give resume a timeout"
                 sentences = filter(None, [shortage, reclaim.advice(), remedy])
                 raise OutOfMemoryError(". ".join(sentences))
             if attempt and (claim.stop_waiting or interrupts.process_is_exiting()):
                 raise OutOfMemoryError(f"{shortage}. A pause, a cancel or exit ended the wait")
-            timed_out = time.monotonic() >= deadline
-            if timed_out or not attempt:
-                reclaim.for_resume(paused)
+            late_attempts += time.monotonic() >= deadline
+            if late_attempts or not attempt:
+                reclaim_outdated = reclaim.for_resume(paused)
             elif attempt % _ATTEMPTS_PER_TRIM == 0:
                 reclaim.trim()
             else:
