@@ -7,6 +7,8 @@
 #include "hook/cpu_allocator.h"
 #include "hook/links.h"
 #include "hook/peers.h"
+#include "registry/exports.h"
+#include "registry/imports.h"
 #include "registry/registry.h"
 #include "support/host_limits.h"
 #include "support/ledger.h"
@@ -58,10 +60,7 @@ tmsi_status unless_forked(const Call& call) noexcept {
   });
 }
 
-Backup& backup_of(const registry::Located& found, Address address, size_t size) {
-  if (size == 0 || size > found.piece + found.size - address) {
-    throw Error(TMSI_INVALID, "the range is empty, or runs past the end of its segment");
-  }
+Backup& backup_of(const registry::Located& found) {
   if (!found.span->backup) throw Error(TMSI_NO_BACKUP, "this memory has no backup");
   return *found.span->backup;
 }
@@ -187,15 +186,15 @@ tmsi_status tmsi_prepare(const tmsi_request* requests, size_t count, const tmsi_
 
 tmsi_status tmsi_backup_read(uint64_t address, size_t size, void* destination) {
   return unless_forked([&] {
-    const registry::Located found(address);
-    backup_of(found, address, size).read(address, size, static_cast<char*>(destination));
+    const registry::Located found(tmsi_range{address, size});
+    backup_of(found).read(address, size, static_cast<char*>(destination));
   });
 }
 
 tmsi_status tmsi_backup_view(uint64_t address, size_t size, void** view, void** lease) {
   return unless_forked([&] {
-    const registry::Located found(address);
-    const std::shared_ptr<char> shared = backup_of(found, address, size).view(address, size);
+    const registry::Located found(tmsi_range{address, size});
+    const std::shared_ptr<char> shared = backup_of(found).view(address, size);
     *lease = shared ? new std::shared_ptr<char>(shared) : nullptr;
     *view = shared.get();
   });
@@ -211,6 +210,36 @@ tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count
   return unless_forked(
       [&] { upload(registry::tag(tag), {chunks, chunks + count}, destination, staging); });
 }
+
+tmsi_status tmsi_hold(const tmsi_range* ranges, size_t count, tmsi_range* windows) {
+  return unless_forked([&] { exports::hold(ranges, count, windows); });
+}
+
+tmsi_status tmsi_let_go(const tmsi_range* windows, size_t count) {
+  return unless_forked([&] { exports::let_go(windows, count); });
+}
+
+tmsi_status tmsi_export(const tmsi_range* windows, size_t count, int32_t* descriptors,
+                        uint64_t* sizes, size_t* exported) {
+  return unless_forked(
+      [&] { *exported = exports::make_descriptors(windows, count, descriptors, sizes); });
+}
+
+tmsi_status tmsi_import(int32_t device, const int32_t* descriptors, const uint64_t* sizes,
+                        size_t count, int32_t writable, uint64_t* address) {
+  return unless_forked([&] {
+    Device& owner = Device::get(device);
+    watch_for_peers(owner);
+    const Access access = writable ? Access::kReadWrite : Access::kRead;
+    *address = imports::map(owner, descriptors, sizes, count, access);
+  });
+}
+
+tmsi_status tmsi_unimport(uint64_t address) {
+  return unless_forked([&] { imports::unmap(address); });
+}
+
+int32_t tmsi_is_imported(uint64_t address) { return imports::contains(address); }
 
 tmsi_status tmsi_set_nvrtc(const char* library) {
   return guarded([&] { nvrtc::set_library(library); });

@@ -18,6 +18,10 @@ void protect(Address address, size_t size, int protection) {
   throw Error(TMSI_OUT_OF_MEMORY, "mprotect failed: " + describe_errno(errno));
 }
 
+[[noreturn]] void refuse_to_share() {
+  throw Error(TMSI_NOT_SHAREABLE, "the CPU backend cannot share memory between processes");
+}
+
 struct CpuMemory final : Memory {
   Address reserve(size_t size) override {
     char* memory = map_aligned(size, PROT_NONE);
@@ -31,13 +35,16 @@ struct CpuMemory final : Memory {
     const std::unique_ptr<char*> pages(reinterpret_cast<char**>(handle));
     if (*pages) forget(*pages, size);
   }
-  void map(Address address, size_t size, Handle handle) override {
+  void map(Address address, size_t size, Handle handle, Access) override {
     protect(address, size, PROT_READ | PROT_WRITE);
     *reinterpret_cast<char**>(handle) = pointer(address);
   }
   void unmap(Address address, size_t size) override { protect(address, size, PROT_NONE); }
   size_t free_bytes() override { return tightest(host_limits()).left; }
   void synchronize() override {}
+
+  int export_descriptor(Handle) override { refuse_to_share(); }
+  Handle import_descriptor(int) override { refuse_to_share(); }
 
   Address allocate_ordinary(size_t size) override { return address_of(::operator new(size)); }
   void free_ordinary(Address address) override { ::operator delete(pointer(address)); }

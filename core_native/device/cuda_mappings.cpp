@@ -1,16 +1,19 @@
 #include "device/cuda_mappings.h"
 
+#include <array>
+
 #include "support/error.h"
 
 namespace tmsi {
 namespace {
 
-CUmemAccessDesc access_from(int ordinal) {
-  CUmemAccessDesc access{};
-  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  access.location.id = ordinal;
-  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  return access;
+CUmemAccessDesc access_from(int ordinal, Access access) {
+  CUmemAccessDesc description{};
+  description.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  description.location.id = ordinal;
+  description.flags =
+      access == Access::kRead ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return description;
 }
 
 bool is_refusal_of_peers(CUresult result) {
@@ -28,7 +31,7 @@ bool has_context(CUdevice device) {
 
 }  // namespace
 
-CudaMappings::CudaMappings(int ordinal) : ordinal_(ordinal), access_{access_from(ordinal)} {
+CudaMappings::CudaMappings(int ordinal) : ordinal_(ordinal), users_{ordinal} {
   CUdevice device;
   TMSI_CALL(DeviceGet, &device, ordinal);
   int count = 0;
@@ -44,15 +47,14 @@ CudaMappings::CudaMappings(int ordinal) : ordinal_(ordinal), access_{access_from
   has_peers_ = !unused_peers_.empty();
 }
 
-void CudaMappings::map(Address address, size_t size, Handle handle) {
+void CudaMappings::map(Address address, size_t size, Handle handle, Access access) {
   const std::lock_guard lock(mutex_);
   admit_peers_with_contexts();
   TMSI_CALL(MemMap, address, size, 0, handle, 0);
   try {
-    if (!grant(address, size, access_.data(), access_.size())) {
-      grant(address, size, access_.data(), 1);
-    }
-    mapped_[address] = size;
+    const Mapped mapped{size, access};
+    if (!grant(address, mapped, users_.data(), users_.size())) grant(address, mapped, &ordinal_, 1);
+    mapped_[address] = mapped;
   } catch (...) {
     retry_or_warn([&] { TMSI_CALL(MemUnmap, address, size); });
     throw;
@@ -77,19 +79,18 @@ void CudaMappings::admit_peers_with_contexts() {
       ++peer;
       continue;
     }
-    std::vector<CUmemAccessDesc> wider = access_;
-    wider.push_back(access_from(peer->ordinal));
-    for (const auto& [address, size] : mapped_) grant(address, size, &wider.back(), 1);
-    access_ = std::move(wider);
+    for (const auto& [address, mapped] : mapped_) grant(address, mapped, &peer->ordinal, 1);
+    users_.push_back(peer->ordinal);
     peer = unused_peers_.erase(peer);
   }
 }
 
 // Adds to the access that the range has. Warns and returns false if the driver refuses a peer.
-bool CudaMappings::grant(Address address, size_t size, const CUmemAccessDesc* access,
-                         size_t count) {
-  const CUresult result = driver().MemSetAccess(address, size, access, count);
-  if (access[count - 1].location.id != ordinal_ && is_refusal_of_peers(result)) {
+bool CudaMappings::grant(Address address, Mapped mapped, const int* ordinals, size_t count) {
+  std::array<CUmemAccessDesc, TMSI_MAX_DEVICES> access;
+  for (size_t i = 0; i < count; ++i) access.at(i) = access_from(ordinals[i], mapped.access);
+  const CUresult result = driver().MemSetAccess(address, mapped.size, access.data(), count);
+  if (ordinals[count - 1] != ordinal_ && is_refusal_of_peers(result)) {
     warn("the driver refuses peer access to " + describe_device(ordinal_));
     return false;
   }

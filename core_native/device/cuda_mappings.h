@@ -21,7 +21,7 @@ class CudaMappings {
   explicit CudaMappings(int ordinal);
 
   bool has_peers() const { return has_peers_; }
-  void map(Address address, size_t size, Handle handle);
+  void map(Address address, size_t size, Handle handle, Access access);
   void unmap(Address address, size_t size);
   void admit_peers();
 
@@ -31,15 +31,20 @@ class CudaMappings {
     CUdevice device;
   };
 
+  struct Mapped {
+    size_t size;
+    Access access;
+  };
+
   void admit_peers_with_contexts();
-  bool grant(Address address, size_t size, const CUmemAccessDesc* access, size_t count);
+  bool grant(Address address, Mapped mapped, const int* ordinals, size_t count);
 
   const int ordinal_;
   bool has_peers_ = false;
   std::mutex mutex_;  // guards the rest. Only the driver and the log are called under it
   std::vector<Peer> unused_peers_;
-  std::vector<CUmemAccessDesc> access_;  // for this GPU, and then for each peer in use
-  std::map<Address, size_t> mapped_;
+  std::vector<int> users_;  // this GPU, and then each peer in use
+  std::map<Address, Mapped> mapped_;
 };
 
 }  // namespace tmsi

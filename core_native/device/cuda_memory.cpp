@@ -1,5 +1,8 @@
 // The CUDA backend's memory, on the driver's virtual memory API and the device's primary context.
+#include <fcntl.h>
+
 #include <algorithm>
+#include <atomic>
 #include <optional>
 
 #include "device/cuda_mappings.h"
@@ -20,6 +23,9 @@ int nearest_numa_node(CUdevice device) {
   return node;
 }
 
+// Whether a GPU's memory can be exported. Some platforms, such as WSL, claim so and then refuse.
+enum class Exports { kClaimed, kWork, kRefused };
+
 class CudaMemory final : public Memory {
  public:
   explicit CudaMemory(int ordinal) : name_(describe_device(ordinal)) {
@@ -36,6 +42,10 @@ class CudaMemory final : public Memory {
     properties_.location.id = ordinal;
     properties_.allocFlags.gpuDirectRDMACapable =
         device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
+    if (!device_attribute(ordinal,
+                          CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      exports_ = Exports::kRefused;
+    }
     size_t page = 0;
     TMSI_CALL(MemGetAllocationGranularity, &page, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (page == 0 || kChunk % page != 0) {
@@ -55,7 +65,20 @@ class CudaMemory final : public Memory {
   }
   Handle create(size_t size) override {
     CUmemGenericAllocationHandle handle = 0;
-    TMSI_ON_DEVICE(MemCreate, &handle, size, &properties_, 0);
+    const ContextScope scope(context_);
+    if (exports_ != Exports::kRefused) {
+      CUmemAllocationProp exportable = properties_;
+      exportable.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+      const CUresult result = driver().MemCreate(&handle, size, &exportable, 0);
+      if (result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY ||
+          exports_ == Exports::kWork) {
+        check(result, "cuMemCreate");
+        exports_ = Exports::kWork;
+        return handle;
+      }
+    }
+    TMSI_CALL(MemCreate, &handle, size, &properties_, 0);
+    exports_ = Exports::kRefused;
     return handle;
   }
   Handle create_in_host(size_t size) override {
@@ -68,9 +91,9 @@ class CudaMemory final : public Memory {
     TMSI_ON_DEVICE(MemCreate, &handle, size, &properties, 0);
     return handle;
   }
-  void map(Address address, size_t size, Handle handle) override {
+  void map(Address address, size_t size, Handle handle, Access access) override {
     const ContextScope scope(context_);
-    mappings_->map(address, size, handle);
+    mappings_->map(address, size, handle, access);
   }
   void unmap(Address address, size_t size) override {
     const ContextScope scope(context_);
@@ -91,6 +114,26 @@ class CudaMemory final : public Memory {
   void synchronize() override {
     const ContextScope scope(context_);
     check(driver().CtxSynchronize(), "cuCtxSynchronize");
+  }
+
+  int export_descriptor(Handle handle) override {
+    if (exports_ == Exports::kRefused) {
+      throw Error(TMSI_NOT_SHAREABLE, "the driver of " + name_ +
+                                          " cannot export memory that can be paused. Share a copy "
+                                          "that was made inside disable()");
+    }
+    int descriptor = -1;
+    TMSI_ON_DEVICE(MemExportToShareableHandle, &descriptor, handle,
+                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    return descriptor;
+  }
+  Handle import_descriptor(int descriptor) override {
+    CUmemGenericAllocationHandle handle = 0;
+    TMSI_ON_DEVICE(MemImportFromShareableHandle, &handle,
+                   reinterpret_cast<void*>(intptr_t{descriptor}),
+                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    return handle;
   }
 
   Address allocate_ordinary(size_t size) override {
@@ -115,6 +158,7 @@ class CudaMemory final : public Memory {
   const std::string name_;
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
+  std::atomic<Exports> exports_{Exports::kClaimed};
   std::optional<CudaMappings> mappings_;
   int numa_node_ = -1;
 };

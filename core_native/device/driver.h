@@ -38,6 +38,8 @@ namespace tmsi {
   X(MemMap, 10020)                          \
   X(MemUnmap, 10020)                        \
   X(MemSetAccess, 10020)                    \
+  X(MemExportToShareableHandle, 10020)      \
+  X(MemImportFromShareableHandle, 10020)    \
   X(MemHostRegister, 6050)                  \
   X(MemHostUnregister, 4000)                \
   X(MemHostGetDevicePointer, 3020)          \

@@ -7,6 +7,8 @@ namespace tmsi {
 
 using Handle = uint64_t;  // of physical memory
 
+enum class Access { kRead, kReadWrite };
+
 struct Memory {
   virtual ~Memory() = default;
 
@@ -17,11 +19,16 @@ struct Memory {
   // Host memory that the device can map in place of its own, and reaches only over the link.
   virtual Handle create_in_host(size_t size) { return create(size); }
   virtual void release(Handle handle, size_t size) = 0;
-  virtual void map(Address address, size_t size, Handle handle) = 0;
+  virtual void map(Address address, size_t size, Handle handle, Access access) = 0;
   virtual void unmap(Address address, size_t size) = 0;
   virtual size_t free_bytes() = 0;
   // Waits for all of this process's work on the device, so that none is using any memory.
   virtual void synchronize() = 0;
+
+  // Physical memory travels to another process as a file descriptor, which its receiver closes.
+  // The memory lasts until every process has released its handle and closed its descriptors.
+  virtual int export_descriptor(Handle handle) = 0;
+  virtual Handle import_descriptor(int descriptor) = 0;
 
   // A peer is another GPU that can reach this one. It gets access to all that is mapped, now or
   // later, once `map` or `admit_peers` finds that this process has started to use it.

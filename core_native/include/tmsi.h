@@ -19,6 +19,7 @@ extern "C" {
 #define TMSI_MAX_TAGS 1024
 #define TMSI_MAX_TAG_BYTES 255
 #define TMSI_MAX_DEVICES 64
+#define TMSI_MAX_EXPORTS 64 /* no window has more slabs */
 #define TMSI_CHUNK_BYTES (2u << 20)
 #define TMSI_STAGING_BYTES (256u << 20)
 #define TMSI_CPU (-1)
@@ -34,6 +35,8 @@ typedef enum {
   TMSI_NOT_OURS = 6,
   TMSI_NO_BACKUP = 7,
   TMSI_INTERNAL = 8,
+  TMSI_NOT_SHAREABLE = 9,
+  TMSI_HELD = 10,
 } tmsi_status;
 
 /* Where contents are stored during a pause. */
@@ -145,6 +148,21 @@ TMSI_API void tmsi_backup_end_lease(void* lease);
  * memory of their GPU. `staging` is TMSI_STAGING_BYTES of that GPU's memory. */
 TMSI_API tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count,
                                         uint64_t destination, uint64_t staging);
+
+/* Sharing, in the owner. A window is the run of whole slabs under a range. From tmsi_hold until
+ * tmsi_let_go its slabs are not paused, moved or freed. tmsi_export makes a descriptor for each
+ * slab of as many whole windows as fit in TMSI_MAX_EXPORTS, and the caller closes them. */
+TMSI_API tmsi_status tmsi_hold(const tmsi_range* ranges, size_t count, tmsi_range* windows);
+TMSI_API tmsi_status tmsi_let_go(const tmsi_range* windows, size_t count);
+TMSI_API tmsi_status tmsi_export(const tmsi_range* windows, size_t count, int32_t* descriptors,
+                                 uint64_t* sizes, size_t* exported);
+
+/* Sharing, in a holder. tmsi_import maps one window, after which its descriptors can be closed. No
+ * work may be using the window at tmsi_unimport. */
+TMSI_API tmsi_status tmsi_import(int32_t device, const int32_t* descriptors, const uint64_t* sizes,
+                                 size_t count, int32_t writable, uint64_t* address);
+TMSI_API tmsi_status tmsi_unimport(uint64_t address);
+TMSI_API int32_t tmsi_is_imported(uint64_t address);
 
 /* Kernels. tmsi_warm loads them, so that no pause has to. Call it outside graph capture. */
 TMSI_API tmsi_status tmsi_set_nvrtc(const char* library);

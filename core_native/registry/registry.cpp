@@ -85,21 +85,29 @@ void remove_span(Span& span) noexcept {
 
 bool owns(Address address) { return find(address).tag != nullptr; }
 
-Located::Located(Address address) : tag(find(address).tag) {
+LocatedSpan::LocatedSpan(Address address) : tag(find(address).tag) {
   if (tag) {
     lock = std::unique_lock(tag->mutex);
     // Looked up again, because the span may have been freed before the mutex was held.
     if (const Entry entry = find(address); entry.tag == tag) span = entry.span;
   }
-  if (span) {
-    auto after = span->pieces().upper_bound(address);
-    if (after != span->pieces().begin()) {
-      --after;
-      std::tie(piece, size, segment) =
-          std::tie(after->first, after->second.size, after->second.segment);
-    }
+  if (!span) throw Error(TMSI_NOT_OURS, kNotOurs);
+}
+
+Located::Located(Address address) : LocatedSpan(address) {
+  auto after = span->pieces().upper_bound(address);
+  if (after != span->pieces().begin()) {
+    --after;
+    std::tie(piece, size, segment) =
+        std::tie(after->first, after->second.size, after->second.segment);
   }
   if (address >= piece + size) throw Error(TMSI_NOT_OURS, kNotOurs);
+}
+
+Located::Located(tmsi_range range) : Located(range.address) {
+  if (range.size == 0 || range.size > piece + size - range.address) {
+    throw Error(TMSI_INVALID, "the range is empty, or runs past the end of its segment");
+  }
 }
 
 }  // namespace tmsi::registry

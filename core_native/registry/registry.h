@@ -25,13 +25,21 @@ void remove_span(Span& span) noexcept;
 // Takes no tag's mutex, so it is quick, and safe in a forked child.
 bool owns(Address address);
 
-// Finds the segment around an address, and holds its tag's mutex. Throws TMSI_NOT_OURS if none.
-struct Located {
-  explicit Located(Address address);
+// Finds the span around an address, and holds its tag's mutex. Throws TMSI_NOT_OURS if none.
+struct LocatedSpan {
+  explicit LocatedSpan(Address address);
 
   Tag* tag = nullptr;
   std::unique_lock<std::mutex> lock;
   Span* span = nullptr;
+};
+
+// The same for the segment around an address.
+struct Located : LocatedSpan {
+  explicit Located(Address address);
+  // Also throws unless the range lies within one piece, and is not empty.
+  explicit Located(tmsi_range range);
+
   Address segment = 0;
   Address piece = 0;  // of the segment, around the address
   size_t size = 0;    // of that piece

@@ -88,7 +88,7 @@ void Span::find_holes() {
   holes_ = std::move(holes);
 }
 
-bool Span::holds(Address segment, Address start, Address end) const {
+bool Span::has_any(Address segment, Address start, Address end) const {
   auto piece = std::prev(pieces_.upper_bound(start));  // the segment's first piece is never cut off
   for (; piece != pieces_.end() && piece->first < end; ++piece) {
     if (piece->second.segment == segment && piece->first + piece->second.size > start) return true;
@@ -124,11 +124,54 @@ void Span::cut(std::map<Address, Piece>::iterator piece, Address start, Address 
 
 void Span::make_available(Address start, Address end) {
   holes_.give(start, end - start);
-  auto slab = std::prev(slabs_.upper_bound(start));
+  free_empty_slabs(start, end);
+}
+
+void Span::free_empty_slabs(Address start, Address end) {
+  auto slab = slabs_.upper_bound(start);
+  if (slab != slabs_.begin()) --slab;
   while (slab != slabs_.end() && slab->first < end) {
-    const bool empty = holes_.take_at(slab->first, slab->second.memory.size);
+    const bool empty = !slab->second.holds && holes_.take_at(slab->first, slab->second.memory.size);
     slab = empty ? slabs_.erase(slab) : std::next(slab);
   }
+}
+
+tmsi_range Span::hold(tmsi_range range) noexcept {
+  auto slab = std::prev(slabs_.upper_bound(range.address));
+  tmsi_range window{slab->first, 0};
+  for (; slab != slabs_.end() && slab->first < range.address + range.size; ++slab) {
+    ++slab->second.holds;
+    ++holds_;
+    window.size += slab->second.memory.size;
+  }
+  return window;
+}
+
+void Span::let_go(tmsi_range window) noexcept {
+  const Address end = window.address + window.size;
+  for (auto slab = slabs_.find(window.address); slab != slabs_.lower_bound(end); ++slab) {
+    --slab->second.holds;
+    --holds_;
+  }
+  retry_or_warn([&] { free_empty_slabs(window.address, end); });
+}
+
+bool Span::is_held_window(tmsi_range window) const {
+  Address at = window.address;
+  do {
+    const auto slab = slabs_.find(at);
+    if (slab == slabs_.end() || !slab->second.holds) return false;
+    at += slab->second.memory.size;
+  } while (at < window.address + window.size);
+  return at == window.address + window.size;
+}
+
+std::vector<const PhysicalMemory*> Span::memory_of(tmsi_range window) const {
+  std::vector<const PhysicalMemory*> memory;
+  for (Address at = window.address; at < window.address + window.size; at += memory.back()->size) {
+    memory.push_back(&slabs_.at(at).memory);
+  }
+  return memory;
 }
 
 void Span::drop_unused_backups() noexcept {
@@ -147,7 +190,7 @@ void Span::compact(const Copy& copy) {
     const Address end = start + slab->second.memory.size;
     size_t used = 0;
     for (Address chunk = start; chunk < end; chunk += kChunk) used += in_use(chunk) ? kChunk : 0;
-    if (used < end - start) {
+    if (used < end - start && !slab->second.holds) {
       // Without room for both the old slab and the new ones, the contents go by way of the host.
       const bool in_host = used > device().memory->free_bytes();
       replace_slab(start, in_host, copy);

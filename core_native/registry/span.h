@@ -44,11 +44,19 @@ class Span {
   std::optional<Address> place(size_t size);
   std::optional<Address> place_in_new_slab(size_t size, size_t slab_size);
   // Whether a segment still has any of the addresses from `start` up to `end`.
-  bool holds(Address segment, Address start, Address end) const;
+  bool has_any(Address segment, Address start, Address end) const;
   // Takes those addresses from it, for other segments to use. The device has to be idle.
   void give_up(Address segment, Address start, Address end);
 
-  // Replaces each slab that has unused chunks by smaller ones.
+  // A held slab is mapped by another process too, so it stays as it is, even if no segment uses it.
+  // hold() takes a range of a segment, and returns its window: the run of whole slabs under it.
+  tmsi_range hold(tmsi_range range) noexcept;
+  void let_go(tmsi_range window) noexcept;
+  bool is_held() const { return holds_ > 0; }
+  bool is_held_window(tmsi_range window) const;
+  std::vector<const PhysicalMemory*> memory_of(tmsi_range window) const;
+
+  // Replaces each slab that has unused chunks, and is not held, by smaller ones.
   // `copy` is given a target, a source and a size. Nothing else may use the span meanwhile.
   using Copy = std::function<void(Address, Address, size_t)>;
   void compact(const Copy& copy);
@@ -72,6 +80,7 @@ class Span {
         : memory(device, size, in_host), mapping(memory, address) {}
     PhysicalMemory memory;
     Mapping mapping;
+    size_t holds = 0;
   };
 
   bool in_use(Address chunk) const;
@@ -82,6 +91,7 @@ class Span {
   void find_holes();
   void cut(std::map<Address, Piece>::iterator piece, Address start, Address end);
   void make_available(Address start, Address end);
+  void free_empty_slabs(Address start, Address end);
   void drop_unused_backups() noexcept;
   void count_users(Address start, size_t size, int change) noexcept;
 
@@ -90,6 +100,7 @@ class Span {
   std::map<Address, Piece> pieces_;
   FreeList holes_;  // mapped, and in no piece
   size_t segment_bytes_ = 0;
+  size_t holds_ = 0;        // of all slabs together
   std::vector<int> users_;  // for each chunk, the pieces that touch it
 };
 

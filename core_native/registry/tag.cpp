@@ -90,7 +90,11 @@ Address Tag::allocate_in_new_span(Device& device, tmsi_backup_kind kind, size_t 
 void Tag::free(Span& span, Address segment) {
   wait_for_device(span);
   span.give_up(segment, segment, segment + span.pieces().at(segment).segment_size);
-  if (!span.pieces().empty()) return;
+  remove_if_unused(span);
+}
+
+void Tag::remove_if_unused(Span& span) noexcept {
+  if (!span.pieces().empty() || span.is_held()) return;
   registry::remove_span(span);
   spans.remove_if([&](const Span& other) { return &other == &span; });
 }
@@ -100,7 +104,7 @@ void Tag::shrink(Span& span, Address segment, const std::vector<tmsi_range>& unu
   for (const tmsi_range& range : unused) {
     const Address start = round_up(std::max(range.address, segment + kAlignment), kAlignment);
     const Address end = (range.address + range.size) / kAlignment * kAlignment;
-    if (start >= end || !span.holds(segment, start, end)) continue;
+    if (start >= end || !span.has_any(segment, start, end)) continue;
     if (!std::exchange(waited, true)) wait_for_device(span);
     span.shrunk = true;
     span.give_up(segment, start, end);

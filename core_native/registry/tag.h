@@ -31,6 +31,7 @@ class Tag {
   // `margin` bytes of a GPU are left free.
   Address allocate(Device& device, tmsi_backup_kind kind, size_t size, size_t margin);
   void free(Span& span, Address segment);
+  void remove_if_unused(Span& span) noexcept;
   // Frees parts of a segment. Its first bytes stay, so that no other segment gets its address.
   void shrink(Span& span, Address segment, const std::vector<tmsi_range>& unused);
   void publish_stats() noexcept;  // for stats() to return during a transfer

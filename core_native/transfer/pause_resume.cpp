@@ -1,6 +1,7 @@
 #include "transfer/pause_resume.h"
 
 #include <algorithm>
+#include <functional>
 #include <list>
 #include <map>
 
@@ -14,7 +15,7 @@ namespace {
 
 // A tag that is locked for a transfer.
 struct LockedTag {
-  LockedTag(Tag& held, int32_t backup_kind) : tag(held), kind(backup_kind), lock(held.mutex) {
+  LockedTag(Tag& wanted, int32_t backup_kind) : tag(wanted), kind(backup_kind), lock(wanted.mutex) {
     tag.publish_stats();
     tag.in_transfer = true;
   }
@@ -44,11 +45,11 @@ std::list<LockedTag> lock_tags(const std::vector<tmsi_request>& requests, bool p
     }
     in_order[request.tag] = request.kind;
   }
-  std::list<LockedTag> held;
+  std::list<LockedTag> locked;
   for (const auto& [id, kind] : in_order) {
-    if (held.emplace_back(registry::tag(id), kind).tag.paused != paused) held.pop_back();
+    if (locked.emplace_back(registry::tag(id), kind).tag.paused != paused) locked.pop_back();
   }
-  return held;
+  return locked;
 }
 
 struct SortedSpans {
@@ -57,9 +58,9 @@ struct SortedSpans {
   std::map<Device*, std::vector<SaveItem>> saved;  // has an entry for every device
 };
 
-SortedSpans sort_spans(std::list<LockedTag>& held) {
+SortedSpans sort_spans(std::list<LockedTag>& locked) {
   SortedSpans sorted;
-  for (LockedTag& one : held) {
+  for (LockedTag& one : locked) {
     for (Span& span : one.tag.spans) {
       sorted.all.push_back(&span);
       std::vector<SaveItem>& saved = sorted.saved[&span.device()];
@@ -99,10 +100,13 @@ bool lost_contents(const Span& span) {
 void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
            const tmsi_options& options, Meter meter) {
   PhaseTimer timer("pause");
-  std::list<LockedTag> held = lock_tags(requests, false);
-  const SortedSpans spans = sort_spans(held);
+  std::list<LockedTag> locked = lock_tags(requests, false);
+  const SortedSpans spans = sort_spans(locked);
+  if (std::any_of(spans.all.begin(), spans.all.end(), std::mem_fn(&Span::is_held))) {
+    throw Error(TMSI_HELD, "another process holds some of this memory");
+  }
   try {
-    for (LockedTag& one : held) one.tag.paused = true;  // so that guards refuse new work from now
+    for (LockedTag& one : locked) one.tag.paused = true;  // so that guards refuse new work from now
     for (const auto& entry : spans.saved) entry.first->memory->synchronize();
     timer.end("wait for the device");
     drop_backups(spans.dropped);
@@ -114,7 +118,7 @@ void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
     timer.end("unmap");
   } catch (...) {
     for (Span* span : spans.all) span->remap();
-    for (LockedTag& one : held) one.tag.paused = false;
+    for (LockedTag& one : locked) one.tag.paused = false;
     drop_backups(spans.all);  // they are half written, and the device still has the contents
     throw;
   }
@@ -122,7 +126,7 @@ void pause(const std::vector<tmsi_request>& requests, const Discards& discards,
     span->release();
     span->paused = true;
   }
-  for (LockedTag& one : held) {
+  for (LockedTag& one : locked) {
     one.tag.undefined = std::any_of(one.tag.spans.begin(), one.tag.spans.end(), lost_contents);
     one.tag.last_move_bytes = one.copied_bytes;
   }
@@ -133,12 +137,12 @@ void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter
   PhaseTimer timer("resume");
   std::vector<tmsi_request> requests;
   for (const int32_t tag : tags) requests.push_back({tag, TMSI_KIND_AS_ALLOCATED});
-  std::list<LockedTag> held = lock_tags(requests, true);
+  std::list<LockedTag> locked = lock_tags(requests, true);
 
   std::map<Device*, std::vector<RestoreItem>> items;
   std::map<Device*, size_t> needed_bytes;
   std::vector<Span*> spans;
-  for (LockedTag& one : held) {
+  for (LockedTag& one : locked) {
     for (Span& span : one.tag.spans) {
       if (!span.paused) continue;  // allocated during the pause
       spans.push_back(&span);
@@ -165,7 +169,7 @@ void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter
   }
   timer.end("restore");
   for (Span* span : spans) span->paused = false;
-  for (LockedTag& one : held) {
+  for (LockedTag& one : locked) {
     one.tag.paused = false;
     one.tag.last_move_bytes = one.copied_bytes;
   }
@@ -175,8 +179,8 @@ void resume(const std::vector<int32_t>& tags, const tmsi_options& options, Meter
 
 void prepare(const std::vector<tmsi_request>& requests, const Discards& discards,
              const tmsi_options& options) {
-  std::list<LockedTag> held = lock_tags(requests, false);
-  const SortedSpans spans = sort_spans(held);
+  std::list<LockedTag> locked = lock_tags(requests, false);
+  const SortedSpans spans = sort_spans(locked);
   try {
     for (const auto& [device, items] : spans.saved) {
       if (!items.empty()) make_room(*device, items, discards, options);

@@ -1,6 +1,6 @@
 """A fake CUDA driver and runtime, under which torch's CUDA build runs without a GPU.
 
-Memory is really mapped and unmapped, copies and fills work (also in graph replays and over IPC),
+Memory is really mapped and unmapped, copies and fills work (also in graphs and between processes),
 and the core's kernels run through their CPU reference. torch's own kernels do nothing: make data
 on the CPU, move it with `.to()` or `copy_()`, and compare it after `.cpu()`.
 """
@@ -57,7 +57,7 @@ class FakeDriver:
         return self._library.fake_cuda_counter(name.encode())
 
     def used(self, device=0):
-        """Bytes of the device's memory that this process holds."""
+        """Bytes of the device's memory that this process made, and that any process still has."""
         return self._library.fake_cuda_used(device)
 
     def resources(self):
@@ -76,6 +76,10 @@ class FakeDriver:
     def set_neighbour(self, nbytes, device=0):
         """Has another process hold this much of the device."""
         self._library.fake_cuda_set_neighbour(device, ctypes.c_size_t(nbytes))
+
+    def refuse_exports(self, claims_them):
+        """Makes this a platform that cannot export memory. Call it before the first region."""
+        self._library.fake_cuda_refuse_exports(claims_them)
 
     @contextlib.contextmanager
     def failing(self, function="", *, nth=1, times=1, error=UNKNOWN_ERROR):

@@ -31,7 +31,8 @@ def nvidia_file(pattern):
 
 
 def driver_sources():
-    own = ["context", "memory", "copies", "streams", "kernels", "control", "lookup", "checkpoint"]
+    own = ["context", "memory", "sharing", "copies", "streams", "kernels", "control", "lookup"]
+    own.append("checkpoint")
     return [SOURCES / f"{name}.cpp" for name in own] + [CORE / "codec/reference.cpp"]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 CPU = -1  # in place of a CUDA device's number
 NO_ZONE = -1  # ordinary memory, which belongs to no tag
 MAX_TAGS = 1024
+MAX_EXPORTS = 64
 CHUNK_BYTES, STAGING_BYTES = 2 << 20, 256 << 20
 BACKUP_KINDS = ("none", "host", "disk", "graph")
 INVALID, OUT_OF_MEMORY, BACKUP_FAILED, NOT_OURS, NO_BACKUP = 1, 2, 3, 6, 7  # statuses
@@ -76,6 +77,12 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "backup_view": (c_int32, c_uint64, c_size_t, _OUT, _OUT),
     "backup_end_lease": (None, c_void_p),
     "backup_upload": (c_int32, c_int32, c_void_p, c_size_t, c_uint64, c_uint64),
+    "hold": (c_int32, POINTER(Range), c_size_t, POINTER(Range)),
+    "let_go": (c_int32, POINTER(Range), c_size_t),
+    "export": (c_int32, POINTER(Range), c_size_t, POINTER(c_int32), POINTER(c_uint64), _OUT),
+    "import": (c_int32, c_int32, POINTER(c_int32), POINTER(c_uint64), c_size_t, c_int32, _OUT),
+    "unimport": (c_int32, c_uint64),
+    "is_imported": (c_int32, c_uint64),
     "set_nvrtc": (c_int32, c_char_p),
     "warm": (c_int32, c_int32),
     "torch_alloc_callback": (c_void_p, c_int32),

@@ -134,6 +134,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   Locked locked;
   const auto found = values.find(attribute);
   *value = found == values.end() ? 0 : found->second;
+  if (attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) {
+    *value = machine().claims_exports;
+  }
   if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) *value = device;
   return need_device(device);
 }

@@ -70,9 +70,16 @@ void fake_cuda_set_neighbour(int device, size_t bytes) {
   machine().devices[device].neighbour = bytes;
 }
 
+// Makes this a platform that cannot export memory, whether or not it claims that it can.
+void fake_cuda_refuse_exports(int claims_them) {
+  Locked locked;
+  machine().refuses_exports = true;
+  machine().claims_exports = claims_them;
+}
+
 size_t fake_cuda_used(int device) {
   Locked locked;
-  return machine().devices[device].used;
+  return machine().devices[device].in_use();
 }
 
 // One bit for each device that may use the address; zero if it is not mapped.

@@ -15,6 +15,7 @@ CUresult fill(CUdeviceptr to, Word value, size_t count, CUstream stream) {
   Locked locked;
   const size_t size = count * sizeof(Word);
   if (!size) return CUDA_SUCCESS;
+  if (is_read_only(to)) return CUDA_ERROR_INVALID_VALUE;
   const Place place = place_of(to, size);
   if (place == Place::kInvalid || place == Place::kPageable) return CUDA_ERROR_INVALID_VALUE;
   return submit(stream, [=] {
@@ -29,6 +30,7 @@ CUresult fill(CUdeviceptr to, Word value, size_t count, CUstream stream) {
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
   Locked locked;
   if (!size) return CUDA_SUCCESS;
+  if (is_read_only(to)) return CUDA_ERROR_INVALID_VALUE;
   const Place target = place_of(to, size), source = place_of(from, size);
   if (target == Place::kInvalid || source == Place::kInvalid) return CUDA_ERROR_INVALID_VALUE;
   const Work copy = [=] {

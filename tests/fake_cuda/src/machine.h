@@ -6,6 +6,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -29,17 +30,23 @@ struct Device {
   size_t neighbour = 0;           // what other processes are said to hold
   bool active = false;            // has a primary context
   CUresult error = CUDA_SUCCESS;  // from queued work; reported by the next wait
-  size_t free() const { return used + neighbour < capacity ? capacity - used - neighbour : 0; }
+  // Exported memory that this process has released, as its file and size. See sharing.cpp.
+  std::map<int, size_t> lingering;
+  size_t in_use();  // `used`, after taking off what the other processes have released by now
+  size_t free() { return capacity - std::min(capacity, in_use() + neighbour); }
 };
 
 // Physical memory. It lives until it is both released and unmapped.
 struct Physical {
-  Physical(int device, size_t size, char* pages);
+  Physical(int device, size_t size, char* pages, bool imported = false);
   Physical(const Physical&) = delete;
   ~Physical();
   int device;  // -1 for host memory
   size_t size;
   char* pages;
+  bool imported;  // then it counts in the process that made it, and not here
+  bool exportable = false;
+  int file = -1;  // behind the pages, once they have been exported
 };
 
 struct Mapping {
@@ -48,6 +55,7 @@ struct Mapping {
   unsigned access = 0;  // one bit per device
   bool plain = false;   // from cudaMalloc, not the virtual memory API
   int ipc_file = -1;
+  bool read_only = false;
 };
 
 struct Pinned {
@@ -86,6 +94,8 @@ struct Machine {
   bool started = false;
   bool forked = false;
   CUprocessState process_state = CU_PROCESS_STATE_RUNNING;
+  bool claims_exports = true;    // what the device attribute says
+  bool refuses_exports = false;  // what cuMemCreate does
   Device devices[kDevices];
   std::map<CUdeviceptr, size_t> reservations;
   std::map<CUdeviceptr, Mapping> mappings;
@@ -117,6 +127,8 @@ CUresult use_device(int device);
 enum class Place { kDevice, kPinned, kPageable, kInvalid };
 Place place_of(CUdeviceptr address, size_t size);
 const Mapping* mapping_at(CUdeviceptr address);
+CUresult show_pages(CUdeviceptr address, const Mapping& mapping);
+bool is_read_only(CUdeviceptr address);
 bool kernel_can_reach(int device, CUdeviceptr address, size_t size);
 
 // streams.cpp

@@ -55,6 +55,11 @@ bool accessible(CUdeviceptr address, size_t size, unsigned devices) {
   return true;
 }
 
+void protect(CUdeviceptr address, const Mapping& mapping) {
+  const int allowed = mapping.read_only ? PROT_READ : PROT_READ | PROT_WRITE;
+  mprotect(bytes(address), mapping.size, mapping.access ? allowed : PROT_NONE);
+}
+
 CUresult pin(void* pointer, size_t size, bool owned) {
   FAKE_TRY(need_context());
   FAKE_TRY(refuse_during_capture());
@@ -81,20 +86,38 @@ CUresult unpin(void* pointer, bool owned) {
 
 }  // namespace
 
-Physical::Physical(int device, size_t size, char* pages)
-    : device(device), size(size), pages(pages) {
+Physical::Physical(int device, size_t size, char* pages, bool imported)
+    : device(device), size(size), pages(pages), imported(imported) {
+  madvise(pages, size, MADV_DONTFORK);
+  if (imported) return;
   if (device >= 0) machine().devices[device].used += size;
   for (size_t at = 0; at < size; at += kGranularity) std::memset(pages + at, 0xA5, 256);
 }
 
 Physical::~Physical() {
-  if (device >= 0) machine().devices[device].used -= size;
+  if (file >= 0) machine().devices[device].lingering[file] = size;
+  if (device >= 0 && file < 0 && !imported) machine().devices[device].used -= size;
   munmap(pages, size);
 }
 
 const Mapping* mapping_at(CUdeviceptr address) {
   const auto found = containing(machine().mappings, address);
   return found == machine().mappings.end() ? nullptr : &found->second;
+}
+
+CUresult show_pages(CUdeviceptr address, const Mapping& mapping) {
+  // An old size of zero makes a second view of shared pages.
+  if (mremap(mapping.memory->pages, 0, mapping.size, MREMAP_MAYMOVE | MREMAP_FIXED,
+             bytes(address)) == MAP_FAILED) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  protect(address, mapping);
+  return CUDA_SUCCESS;
+}
+
+bool is_read_only(CUdeviceptr address) {
+  const Mapping* mapping = mapping_at(address);
+  return mapping && mapping->read_only;
 }
 
 Place place_of(CUdeviceptr address, size_t size) {
@@ -170,15 +193,18 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
   const int device = properties->location.id;
   if (!size || size % kGranularity) return CUDA_ERROR_INVALID_VALUE;
   if (device < 0 || device >= kDevices) return CUDA_ERROR_INVALID_DEVICE;
+  const bool exportable =
+      properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (exportable && machine().refuses_exports) return CUDA_ERROR_INVALID_VALUE;
   const bool in_host = properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
   if (!in_host && size > machine().devices[device].free()) return CUDA_ERROR_OUT_OF_MEMORY;
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                      MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
-  madvise(pages, size, MADV_DONTFORK);
   *handle = machine().next_id++;
   machine().handles[*handle] =
       std::make_shared<Physical>(in_host ? -1 : device, size, static_cast<char*>(pages));
+  machine().handles[*handle]->exportable = exportable;
   return CUDA_SUCCESS;
 }
 
@@ -198,12 +224,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     return CUDA_ERROR_INVALID_VALUE;
   }
   if (offset || size != memory->second->size) return CUDA_ERROR_NOT_SUPPORTED;
-  // An old size of zero makes a second view of shared pages.
-  if (mremap(memory->second->pages, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, bytes(address)) ==
-      MAP_FAILED) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
-  mprotect(bytes(address), size, PROT_NONE);
+  FAKE_TRY(show_pages(address, {memory->second, size}));
   machine().mappings[address] = {memory->second, size};
   return CUDA_SUCCESS;
 }
@@ -213,9 +234,13 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
   Locked locked;
   if (!whole_mappings(address, size)) return CUDA_ERROR_INVALID_VALUE;
   for (CUdeviceptr at = address; at < address + size; at += machine().mappings[at].size) {
-    for (size_t i = 0; i < count; ++i) machine().mappings[at].access |= 1u << grants[i].location.id;
+    Mapping& mapping = machine().mappings[at];
+    for (size_t i = 0; i < count; ++i) {
+      mapping.access |= 1u << grants[i].location.id;
+      mapping.read_only = grants[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READ;
+    }
+    protect(at, mapping);
   }
-  mprotect(bytes(address), size, PROT_READ | PROT_WRITE);
   return CUDA_SUCCESS;
 }
 
