@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support import MiB, holds, is_mapped, noise, place, real_gpu, region, settle
+from tests.support import MiB, holds, is_mapped, noise, real_gpu, region, settle
 from tms_integrations import MemorySaverError
 
 pytestmark = pytest.mark.cuda
@@ -109,14 +109,6 @@ def test_a_region_inside_a_capture_keeps_what_the_graph_needs(saver, tag):
     saver.resume(tag)
     graph.replay()
     assert holds(output, data)
-
-
-def test_sending_a_tagged_tensor_to_another_process_names_the_cause_and_the_remedy(saver, tag):
-    from torch.multiprocessing.reductions import reduce_tensor
-
-    tensor = place(saver, tag, "cuda", noise(1000))
-    with pytest.raises(MemorySaverError, match=rf"'{tag}'.*CUDA IPC.*disable\(\)"):
-        reduce_tensor(tensor)
 
 
 def test_a_region_is_refused_if_torch_does_not_cache(saver, tag, monkeypatch):

@@ -4,24 +4,37 @@ import dataclasses
 
 import torch
 
+from tms_integrations._base.units import format_bytes
 from tms_integrations._memory import tags, transfers, untagged
 from tms_integrations._memory.figures import Stats, TagStats
+from tms_integrations._memory.sharing import holder, owner
 from tms_integrations._native import abi, nvml, registry
 from tms_integrations._torch import allocator
 
 
 def stats(largest: int = 0) -> Stats:
     """Each tag's figures, and the GPU memory that no tag holds."""
-    raw = {tag: registry.tag_bytes(tag) for tag in tags.select()}
+    known = tags.select()
+    sharing = _sharing_notes()  # first, because what a holder has let go of may come free
+    raw = {tag: registry.tag_bytes(tag) for tag in known}
     figures = {tag: _tag_stats(tag, counts) for tag, counts in raw.items()}
     if not torch.cuda.is_initialized():
         return Stats(figures, 0, 0)
     outside, total = _untagged_bytes(), nvml.process_bytes()
     tagged = sum(counts.device_bytes - counts.cpu_bytes for counts in raw.values())
     found = Stats(figures, outside, None if total is None else max(0, total - tagged - outside))
+    found._sharing = sharing
     if largest:
         found.largest_untagged = untagged.largest(largest)
     return found
+
+
+def _sharing_notes() -> list[str]:
+    held = [f"Shared: {one}, which cannot be paused meanwhile." for one in owner.holders()]
+    return held + [
+        f"Shared: this process holds {format_bytes(nbytes)} of process {pid}, which counts them."
+        for pid, nbytes in holder.imported_bytes().items()
+    ]
 
 
 def _tag_stats(tag: str, raw: abi.TagBytes) -> TagStats:

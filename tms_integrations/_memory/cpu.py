@@ -1,10 +1,15 @@
 """Lets regions hold CPU tensors."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from tms_integrations._base.log import warn_once
+from tms_integrations._memory import tags
 from tms_integrations._native import allocators, registry
+from tms_integrations._torch import patches
 from tms_integrations.errors import MemorySaverError
 
 
@@ -23,3 +28,18 @@ def patch_allocator() -> None:
             f"CPU regions do not work with torch {torch.__version__} as it is built here: its "
             "allocator does not go through c10::alloc_cpu and c10::free_cpu"
         )
+    patches.around_cpu_sharing(_move_to_shared_memory)
+
+
+def _move_to_shared_memory(original: Callable[..., Any], storage: torch.UntypedStorage) -> Any:
+    """This is how torch sends a CPU tensor to another process. The CPU backend cannot share."""
+    try:
+        segment = registry.segment_at(storage.data_ptr())
+    except MemorySaverError:  # in a forked child, which moves only its own copy
+        segment = None
+    if segment:
+        tags.require_active(segment.tag, "send a tensor to another process")
+        warn_once(
+            f"a CPU tensor leaves its tag {segment.tag!r}, because torch moves it to shared memory"
+        )
+    return original(storage)

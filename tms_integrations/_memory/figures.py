@@ -62,6 +62,7 @@ class Stats(Mapping[str, TagStats]):
         self.untagged_bytes = untagged_bytes
         self.other_bytes = other_bytes
         self.largest_untagged: tuple[UntaggedTensor, ...] = ()
+        self._sharing: list[str] = []  # notes under the table
 
     def __getitem__(self, tag: str) -> TagStats:
         return self._tags[tag]
@@ -100,7 +101,7 @@ class Stats(Mapping[str, TagStats]):
             ).rstrip()
             for row in rows
         )
-        return "\n".join([*table, *self._notes()])
+        return "\n".join([*table, *self._sharing, *self._notes()])
 
     def _notes(self) -> list[str]:
         if self.largest_untagged:

@@ -16,6 +16,7 @@ from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
 from tms_integrations._memory import checks, claims, interrupts, reclaim, routes, watch
 from tms_integrations._memory.progress import Progress, run_with_progress
+from tms_integrations._memory.sharing import holder, owner
 from tms_integrations._memory.tags import declare, quoted, record_pause_site, size_bytes
 from tms_integrations._native import preload
 from tms_integrations._native import transfers as native
@@ -95,6 +96,8 @@ def _pausing(plan: Plan) -> Iterator[Plan]:
     wanted = {tag: arguments.backup(plan[tag]) for tag in plan if not paused_flag(tag)}
     with _recorded("pause", wanted):
         claims.require_closed(wanted)
+        holder.let_go_of_dead()  # this process may be a holder of its own memory
+        owner.require_unheld(wanted)
         yield wanted
 
 

@@ -10,6 +10,7 @@ import torch
 
 from tms_integrations._base.objects import instances_of
 from tms_integrations._memory.figures import UntaggedTensor
+from tms_integrations._memory.sharing import holder
 from tms_integrations._native import registry
 from tms_integrations._torch.tensors import storages_in
 
@@ -28,10 +29,14 @@ def largest(count: int) -> tuple[UntaggedTensor, ...]:
         has_grad = tensor.is_leaf and tensor.grad is not None
         for label, one in [(name, tensor), *[(name and f"{name}.grad", tensor.grad)] * has_grad]:
             for storage in storages_in(one):
-                if storage.data_ptr() not in found and not registry.owns(storage.data_ptr()):
+                if storage.data_ptr() not in found and _is_ordinary(storage.data_ptr()):
                     described = label or "(no name)", storage.nbytes(), tuple(one.shape)
                     found[storage.data_ptr()] = UntaggedTensor(*described, str(one.dtype))
     return tuple(sorted(found.values(), key=lambda one: -one.nbytes)[:count])
+
+
+def _is_ordinary(address: int) -> bool:
+    return not (registry.owns(address) or holder.is_imported(address))
 
 
 def _in_modules(objects: list[Any]) -> _Named:

@@ -10,7 +10,8 @@ import torch
 from tms_integrations._base.log import logger, warn_once
 from tms_integrations._base.objects import instances_of
 from tms_integrations._memory import graph_pools, interrupts, pools, reclaim, routes
-from tms_integrations._native import abi, preload, registry, shim
+from tms_integrations._memory.sharing import sending
+from tms_integrations._native import abi, preload, shim
 from tms_integrations._torch import allocator, patches
 from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError
@@ -33,7 +34,7 @@ def install() -> None:
         patches.around_empty_cache(_empty_cache)
         patches.around_pool_use(_begin_other_pool, _end_other_pool, _release_other_pool)
         patches.around_captures(_begin_capture, _end_capture, _register_generator)
-        patches.around_sharing(_share)
+        sending.install()
         if preload.whole_process() and torch.cuda.is_initialized():
             _drop_tagged_workspaces()
 
@@ -153,17 +154,3 @@ def _register_generator(original: _Original, graph: Any, generator: torch.Genera
     source = routes.state_source(torch.cuda.current_device())
     with contextlib.nullcontext() if routes.this_thread_captures() else routes.routed(source):
         original(graph, generator)
-
-
-def _share(original: _Original, storage: torch.UntypedStorage) -> Any:
-    try:
-        return original(storage)
-    except RuntimeError as error:
-        if (segment := registry.segment_at(storage.data_ptr())) is None:
-            raise
-        cause = str(error).partition("\n")[0]
-        raise MemorySaverError(
-            f"cannot send a tensor of tag {segment.tag!r} to another process, because CUDA IPC "
-            f"cannot export memory that can be paused ({cause}). Send a copy that was made inside "
-            "disable()"
-        ) from None

@@ -54,6 +54,8 @@ def adopt(
                 continue
             if storage.device.type == "cpu" and device_type != "cpu":
                 continue
+            if _memory.is_imported(storage.data_ptr()):
+                continue  # it is another process's to pause, and a copy would end the sharing
             if reason := _obstacle(name, storage):
                 refused[name] = reason
             else:

@@ -64,6 +64,19 @@ class SharedTensor:
         return reductions.rebuild_cuda_tensor, self._args
 
 
+def share_result(storage: torch.UntypedStorage, handle: bytes, ticket: int) -> tuple[Any, ...]:
+    """What `_share_cuda_` returns, for a handle that is not CUDA's. Checked on 2.11 and 2.14.
+
+    The handle and the ticket also stand for torch's counter of readers. There is no event.
+    """
+    return storage.device.index, handle, storage.nbytes(), 0, handle, ticket, b"", False
+
+
+def handle_and_ticket(shared: Sequence[Any]) -> tuple[Any, Any]:
+    """Takes them out of a `share_result` again."""
+    return shared[1], shared[5]
+
+
 def all_gpu_uuids() -> list[str]:
     """Includes the GPUs that CUDA_VISIBLE_DEVICES hides. Checked on torch 2.11 and 2.14."""
     with contextlib.suppress(OSError):

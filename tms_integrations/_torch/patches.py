@@ -1,9 +1,10 @@
-"""Puts hooks around torch's functions that bear on its pools. Checked on torch 2.11 and 2.14.
+"""Puts hooks around torch's functions for pools and for sharing. Checked on torch 2.11 and 2.14.
 
 Each hook is called with the original function, and then with that function's arguments.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ def _wrap(owner: Any, name: str, hook: Hook) -> None:
 
     if owner is torch._C:
         _originals[name] = original
-    setattr(owner, name, wrapper)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
     if getattr(torch.cuda.memory, name, None) is original:  # it imports some of them by name
         setattr(torch.cuda.memory, name, wrapper)
 
@@ -58,6 +60,17 @@ def around_captures(begin: Hook, end: Hook, register_generator: Hook) -> None:
     _wrap(graph, "register_generator_state", register_generator)
 
 
-def around_sharing(hook: Hook) -> None:
-    """It gets the storage that is being exported by CUDA IPC."""
-    _wrap(torch.UntypedStorage, "_share_cuda_", hook)
+def around_cuda_sharing(send: Hook, receive: Hook, receive_again: Hook) -> None:
+    """`send` gets a storage, and `receive` what that returned. See `ipc.share_result`.
+
+    `receive_again` gets a counter's handle and offset, if the receiver has the storage already.
+    """
+    _wrap(torch.UntypedStorage, "_share_cuda_", send)
+    _wrap(torch.UntypedStorage, "_new_shared_cuda", receive)
+    _wrap(torch.UntypedStorage, "_release_ipc_counter_cuda", receive_again)
+
+
+def around_cpu_sharing(hook: Hook) -> None:
+    """It gets the storage that is about to be moved to shared memory."""
+    _wrap(torch.UntypedStorage, "_share_fd_cpu_", hook)
+    _wrap(torch.UntypedStorage, "_share_filename_cpu_", hook)

@@ -25,6 +25,11 @@ def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
+def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage on memory that torch does not own, and so neither frees nor resizes."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
+
+
 def own_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage, or None if it is sparse, a wrapper of other tensors, or detoured."""
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
