@@ -23,6 +23,22 @@ def test_the_kernels_compile_without_warnings_or_local_memory(architecture):
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"] * len(NAMES), log
 
 
+@pytest.mark.fake
+def test_the_core_compiles_the_source_that_it_was_built_with(run_python, tmp_path):
+    """Over the fake, the core gets the real NVRTC only if its file has another name."""
+    run_python(f"""
+        import shutil
+        from tms_integrations._native import paths
+        paths.CORE = shutil.copy(paths.CORE, {str(tmp_path / "renamed.so")!r})
+
+        from tests.support import MiB, place, weights
+        from tms_integrations import torch_memory_saver as saver
+        tensor = place(saver, "a", "cuda", weights(16 * MiB))
+        saver.pause("a")
+        assert saver.stats()["a"].last_move_bytes < 0.8 * tensor.nbytes, "nothing was packed"
+        """)
+
+
 @pytest.fixture(scope="module")
 def key():
     return reference.make_key(1)
