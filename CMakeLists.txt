@@ -44,6 +44,10 @@ add_library(tmsi_core SHARED ${core_sources})
 target_include_directories(tmsi_core PUBLIC ${core}/include PRIVATE ${core} ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(tmsi_core SYSTEM PRIVATE ${TMSI_CUDA_INCLUDE})
 target_link_libraries(tmsi_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(NOT DEFINED ENV{TMSI_MANYLINUX}) # so that one build still notices a missing #include
+  target_precompile_headers(tmsi_core PRIVATE
+    <algorithm> <chrono> <functional> <map> <memory> <mutex> <thread> <vector>)
+endif()
 # nodelete: torch keeps pointers to our callbacks until the process ends.
 target_link_options(tmsi_core PRIVATE LINKER:--version-script=${core}/exports.map LINKER:-z,nodelete)
 
