@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tms_integrations._engines.plugin import patching
 from tms_integrations._engines.plugin.idle import POLL_SECONDS, Admit, Depth, Idler, Refuse, Step
+from tms_integrations._engines.plugin.refusals import PREFIX
 from tms_integrations._native import checkpoint
 from tms_integrations.vllm import _targets
-from tms_integrations.vllm._idle.refusals import PREFIX
 from tms_integrations.vllm._idle.steps import Steps
 
 _Call = Callable[..., Any]
