@@ -1,9 +1,8 @@
 """Keeps this process's entry up to date, which `tms-integrations stats` shows."""
 
-import torch
-
 from tms_integrations._native import registry
 from tms_integrations._neighbours import this_process
+from tms_integrations._torch.gpus import gpu_uuid
 
 _gpus: dict[int, str] = {}  # the UUID of each device on which a tag has been used
 
@@ -14,7 +13,7 @@ def publish(device: int | None = None) -> None:
     This waits for no transfer, and writes nothing unless a figure has changed.
     """
     if device is not None and device not in _gpus:
-        _gpus[device] = str(torch.cuda.get_device_properties(device).uuid)
+        _gpus[device] = gpu_uuid(device)
     if not _gpus:
         return
     tags = [registry.tag_bytes(tag) for tag in registry.tag_names()]

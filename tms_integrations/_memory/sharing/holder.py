@@ -15,10 +15,11 @@ import torch
 
 from tms_integrations._base.log import logger
 from tms_integrations._memory import checks, interrupts, routes
-from tms_integrations._memory.sharing import channel, offers, owner
+from tms_integrations._memory.sharing import channel, owner
 from tms_integrations._memory.sharing.channel import Channel
 from tms_integrations._memory.sharing.offers import StorageOffer
 from tms_integrations._native import sharing as native
+from tms_integrations._torch.gpus import gpu_uuid
 from tms_integrations._torch.tensors import storage_at
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
@@ -149,7 +150,7 @@ def _talking_to(offer: StorageOffer) -> Iterator[_Connection]:
 
 
 def _device_of(offer: StorageOffer) -> int:
-    visible = [offers.gpu_uuid(device) for device in range(torch.cuda.device_count())]
+    visible = [gpu_uuid(device) for device in range(torch.cuda.device_count())]
     if offer["gpu"] not in visible:
         raise MemorySaverError(
             f"a tensor of process {offer['pid']} is on GPU {offer['gpu']}, which this process does "

@@ -10,6 +10,7 @@ import torch
 
 from tms_integrations._memory import tags
 from tms_integrations._native import registry
+from tms_integrations._torch.gpus import gpu_uuid
 from tms_integrations.errors import MemorySaverError
 
 
@@ -41,10 +42,6 @@ _names: dict[int, str] = {}  # by pid, so that a forked child gets its own
 
 def own_name() -> str:
     return _names.setdefault(os.getpid(), secrets.token_hex(16))
-
-
-def gpu_uuid(device: int) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def make(storage: torch.UntypedStorage, writable: bool) -> StorageOffer:

@@ -7,6 +7,7 @@ import torch
 from tms_integrations import torch_memory_saver
 from tms_integrations._engines.client.protocol import Handle
 from tms_integrations._torch import ipc
+from tms_integrations._torch.gpus import gpu_uuid as gpu_uuid
 
 
 class Buffer:
@@ -53,10 +54,6 @@ def device_in_use() -> torch.device | None:
 
 def wait_for_copies(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()
-
-
-def gpu_uuid(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 @functools.cache
