@@ -56,17 +56,24 @@ def checkpoint_modules(module: torch.nn.Module) -> dict[str, Any]:
     return {_plain_name(name): one for name, one in found}  # an inner one replaces its wrapper
 
 
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """A copy with lists, dicts and sets of its own, which hold the same children and tensors."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        (name, copy.copy(value) if type(value) in (list, dict, set) else value)
+        for name, value in vars(module).items()
+    )
+    twin._modules = dict(module._modules)
+    return twin
+
+
 def copy_of_module(module: torch.nn.Module, copy_tensor: Callable[[Any], torch.Tensor]) -> Any:
     """A copy without hooks, whose tensors come from `copy_tensor`.
 
     copy.deepcopy would follow the hooks into FSDP2's state, and read tensors that may be paused.
     """
     module = unwrapped(module)
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        (name, copy.copy(value) if type(value) in (list, dict, set) else value)
-        for name, value in vars(module).items()
-    )
+    twin = shallow_copy(module)
     vars(twin).update((name, {}) for name in vars(module) if name.endswith("_hooks"))
     twin._modules = {
         name: one if one is None else copy_of_module(one, copy_tensor)

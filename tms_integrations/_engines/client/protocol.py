@@ -6,6 +6,7 @@ Everything here can be pickled, because a client may live in a Ray actor.
 from __future__ import annotations
 
 import math
+import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -192,6 +193,19 @@ class Adapter:
     name: str  # never used twice
     config: dict[str, Any]  # as in peft's adapter_config.json; `target_modules` is a list
     source: dict[str, Any]  # a rank gets the tensors by giving this to `plugin.adapters.read`
+
+    @classmethod
+    def of(cls, shapes: Mapping[str, Sequence[int]], source: dict[str, Any]) -> Adapter:
+        """`shapes` are those of the tensors in `source`."""
+        layers = {name: name.rpartition(".lora_") for name in shapes}
+        rank = next(shapes[name][0] for name in shapes if "A" in layers[name][2])
+        config = {
+            "peft_type": "LORA",
+            "r": rank,
+            "lora_alpha": rank,
+            "target_modules": sorted({layer.rpartition(".")[2] for layer, *_ in layers.values()}),
+        }
+        return cls(f"tms-{uuid.uuid4().hex}", config, source)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from tms_integrations._base.units import format_bytes
 from tms_integrations._engines.plugin import metrics
 from tms_integrations._engines.plugin.idle import Footprint
 from tms_integrations._engines.plugin.parameters import address_of, in_tag
+from tms_integrations._engines.plugin.weights import WEIGHTS as WEIGHTS
 from tms_integrations._engines.plugin.weights import Parameters, WeightState, describe_problem
 from tms_integrations._native import checkpoint
 from tms_integrations._neighbours import this_process
+from tms_integrations._torch.gpus import gpu_uuid
 
-# Both engines have these tags.
-WEIGHTS = "weights"
-KV_CACHE = "kv_cache"
+KV_CACHE = "kv_cache"  # Both engines have this tag too.
 _CONTEXT_BYTES = 1 << 30  # a generous guess, for where NVML does not know this process
 
 
@@ -45,7 +45,7 @@ class Release:
 
 def own_gpu() -> str:
     """The UUID of the GPU that this worker computes on."""
-    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    return gpu_uuid(torch.cuda.current_device())
 
 
 class EngineMemory:

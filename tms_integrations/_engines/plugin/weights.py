@@ -9,16 +9,18 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 
+from tms_integrations import _memory
 from tms_integrations._engines.plugin import markers
 from tms_integrations._engines.plugin.loading import LoadWatch
 from tms_integrations._engines.wording import some_of
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
+WEIGHTS = "weights"  # Both engines have this tag.
 Parameters = Mapping[str, torch.Tensor]
 
 
@@ -53,7 +55,6 @@ class WeightState:
         self.models = models
         self.version = 0
         self.adapter: str | None = None  # the name of the pushed adapter
-        self.is_shared: Callable[[], bool] = lambda: False  # `sharing` replaces this
         self._adapter_uncommitted = False
         self._base_id = uuid.uuid4().hex
         self._logger = logger
@@ -93,12 +94,16 @@ class WeightState:
                 self._undefined[name].mark()
         self.resident, self._to_mark, self._checked = True, [], False
 
+    def is_shared(self) -> bool:
+        return bool(_memory.holders([WEIGHTS]))
+
     def require_unshared(self, action: str) -> None:
         """Call before anything releases or writes the weights. `action` is a verb."""
         if self.is_shared():
             raise MemorySaverError(
                 f"cannot {action} the weights, because a trainer shares them. That ends when the "
                 "trainer frees its model, or exits"
+                + "".join(f". Now {one}" for one in _memory.holders([WEIGHTS]))
             )
 
     @contextlib.contextmanager
