@@ -140,8 +140,10 @@ class Engine:
 
     def weights_report(self):
         report = self.state.report()
+        undefined = [name for name, tensor in self.weights.items() if tensor is None]
         return report | {
-            "undefined": [name for name, tensor in self.weights.items() if tensor is None],
+            "undefined": undefined,
+            "base_id": None if undefined or self.in_session else report["base_id"],
             "half_updated": self.in_session or report["half_updated"],
         }
 

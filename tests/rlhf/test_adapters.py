@@ -7,11 +7,9 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.rlhf.doubles import SGLang, assert_holds
+from tests.rlhf.peft_models import llama, peft, trained
 from tms_integrations import offload
 from tms_integrations.rlhf import Rollout
-
-peft = pytest.importorskip("peft")
-transformers = pytest.importorskip("transformers")
 
 LORA = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
 CONFIGS = {
@@ -21,22 +19,6 @@ CONFIGS = {
     "saved module": peft.LoraConfig(**LORA, modules_to_save=["lm_head"]),
     "ia3": peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
 }
-
-
-def llama():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_attention_heads=2, **sizes)
-    return transformers.LlamaForCausalLM(config)
-
-
-def trained(config):
-    """A peft model, and what peft itself merges it to."""
-    model = peft.get_peft_model(llama(), copy.deepcopy(config))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += parameter.requires_grad * torch.randn_like(parameter)
-    return model, copy.deepcopy(model).merge_and_unload().state_dict()
 
 
 @pytest.fixture

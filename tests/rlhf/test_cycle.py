@@ -146,7 +146,7 @@ def test_sglang_without_the_plugin_keeps_its_backup(serve):
 def test_vllm_says_that_graphs_alone_free_nothing(serve, caplog):
     with caplog.at_level(logging.WARNING, "tms_integrations"):
         Rollout(serve(Vllm({})).url).release_memory_occupation("cuda_graph")
-    assert "only together with 'weights'" in caplog.text
+    assert "only together with 'kv_cache' or 'weights'" in caplog.text
 
 
 def test_vllm_found_asleep_is_not_trusted_until_a_push(serve, cpu_ipc):

@@ -4,9 +4,10 @@ Each adapted layer is copied in turn, and peft merges the copy. So every method 
 works, and the extra memory is that of one layer.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +17,22 @@ _Pairs = Iterable[tuple[str, torch.Tensor]]
 _Read = Callable[[str, torch.Tensor], torch.Tensor]  # gives a tensor's whole values
 
 
-def merged(model: torch.nn.Module, state: _Pairs, read: _Read) -> _Pairs:
-    """`state` is the model's own, which is returned as it is if the model has no adapter."""
+class Layers(NamedTuple):
+    """The layers that peft has put into a model."""
+
+    by_name: dict[str, Any]
+    prefix: str  # what peft's wrapper adds to the checkpoint's names
+
+    def owner_of(self, name: str) -> str | None:
+        """The outermost layer that holds the tensor of this name."""
+        owners = itertools.accumulate(name.split(".")[:-1], "{}.{}".format)
+        return next((one for one in owners if one in self.by_name), None)
+
+
+def layers_of(model: torch.nn.Module) -> Layers:
     peft: Any = sys.modules.get("peft")
     if peft is None:
-        return state
+        return Layers({}, "")
     modules = distributed.checkpoint_modules(model)
     prefix = ""
     if isinstance(modules[""], peft.PeftModel):
@@ -29,25 +41,26 @@ def merged(model: torch.nn.Module, state: _Pairs, read: _Read) -> _Pairs:
         base = distributed.unwrapped(modules[""].get_base_model())
         prefix = next(f"{name}." for name, module in modules.items() if module is base)
     kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
-    layers = {name: module for name, module in modules.items() if isinstance(module, kinds)}
-    if not layers:
+    return Layers({name: one for name, one in modules.items() if isinstance(one, kinds)}, prefix)
+
+
+def merged(model: torch.nn.Module, state: _Pairs, read: _Read) -> _Pairs:
+    """`state` is the model's own, which is returned as it is if the model has no adapter."""
+    layers = layers_of(model)
+    if not layers.by_name:
         return state
-    return ((name.removeprefix(prefix), value) for name, value in _merged(state, layers, read))
+    return ((name.removeprefix(layers.prefix), one) for name, one in _merged(state, layers, read))
 
 
-def _merged(
-    state: _Pairs, layers: dict[str, Any], read: _Read
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _merged(state: _Pairs, layers: Layers, read: _Read) -> Iterator[tuple[str, torch.Tensor]]:
     done = set()
     for name, tensor in state:
-        parts = name.split(".")
-        owners = (".".join(parts[:count]) for count in range(1, len(parts)))
-        owner = next((one for one in owners if one in layers), None)  # the outermost
+        owner = layers.owner_of(name)
         if owner is None:
             yield name, tensor
         elif owner not in done:
             done.add(owner)
-            for key, value in _merged_copy(owner, layers[owner], read).state_dict().items():
+            for key, value in _merged_copy(owner, layers.by_name[owner], read).state_dict().items():
                 yield f"{owner}.{key}", value
 
 

@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from tms_integrations._engines.client.protocol import Tag
 from tms_integrations.rlhf import _sharding
 from tms_integrations.rlhf._crew import Crew, CrewError
+from tms_integrations.rlhf._lora import AdaptedModel, AdapterPusher
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._push import Pusher
-from tms_integrations.rlhf._replica import Replica, on_each
+from tms_integrations.rlhf._replica import Recipients, Replica, on_each
+from tms_integrations.rlhf._routes import Routes
 from tms_integrations.rlhf._sources import Weights
 from tms_integrations.rlhf._state import ReplicaState, RolloutError, note_states, report
+from tms_integrations.rlhf._transports import TRANSPORTS
 
 Failures = dict[int, Exception]  # by the index of the replica
 
@@ -21,7 +24,9 @@ class Fleet:
 
     def __init__(self, replicas: Sequence[Replica], options: Options) -> None:
         self.replicas = replicas
-        self.pusher = Pusher(replicas, options)
+        self.pusher = Pusher(replicas, options, Routes(options, TRANSPORTS))
+        self.adapter_pusher = AdapterPusher(replicas, options, self.pusher)
+        self.last_push_bytes = 0
         self.lock = threading.RLock()
         self._timeout = options.timeout
 
@@ -37,14 +42,16 @@ class Fleet:
     def refresh(self) -> Failures:
         return on_each(self.replicas, Replica.refresh)
 
-    def release(self, tags: Collection[Tag], keep_weights: bool | None) -> None:
+    def release(
+        self, tags_of: Callable[[Replica], Collection[Tag]], keep_weights: bool | None
+    ) -> None:
         def release(replica: Replica) -> None:
             replica.refresh()
-            replica.release(tags, keep_weights is None or keep_weights)
+            replica.release(tags_of(replica), keep_weights is None or keep_weights)
 
         action = "release_memory_occupation"
         with self.lock:
-            self.check(action, lambda replica: replica.check_can_release(tags, keep_weights))
+            self.check(action, lambda one: one.check_can_release(tags_of(one), keep_weights))
             self.report(action, on_each(self.replicas, release))
 
     def resume(self, action: str, tags: Collection[Tag], failures: Failures) -> None:
@@ -52,13 +59,37 @@ class Fleet:
         ready = [replica for replica in self.replicas if replica.index not in failures]
         self.report(action, failures | on_each(ready, lambda replica: replica.resume(tags)))
 
+    def adapted_model(
+        self, action: str, source: object, crew: Crew, failures: Failures
+    ) -> AdaptedModel | None:
+        """The source as a base and an adapter, or None if the push has to be a whole one.
+
+        It raises if a whole one is needed and an engine's weights are shared.
+        """
+        found = self.adapter_pusher.plan(source, crew, failures)
+        if isinstance(found, AdaptedModel):
+            return found
+        refusal = f"only an adapter can be pushed to it, but {found}"
+        shared = [one for one in Recipients(self.replicas, failures).live if one.shared]
+        self.raise_for(action, on_each(shared, lambda one: one.check_unshared(refusal)))
+        return None
+
     @contextlib.contextmanager
-    def pushing(self, weights: Weights) -> Iterator[Callable[[Failures], Failures]]:
+    def pushing(self, action: str, weights: Weights) -> Iterator[Callable[[Failures], Failures]]:
         """Yields the function that pushes. All ranks that hold a shard run the block together."""
 
         def push(failures: Failures) -> Failures:
+            model = self.adapted_model(action, source, crew, failures)
+            if model is None:
+                live = Recipients(self.replicas, failures).live
+                self.raise_for(action, on_each(live, self.pusher.routes.check))
             try:
-                return self.pusher.push(source, crew, failures)
+                if model is None:
+                    self.pusher.push(source, crew, failures)
+                    self.last_push_bytes = self.pusher.last_bytes
+                else:
+                    self.last_push_bytes = self.adapter_pusher.push(model, crew, failures)
+                return failures
             except Exception:
                 self._refresh_after_failure(self.replicas)
                 raise

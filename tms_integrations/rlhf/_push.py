@@ -19,22 +19,27 @@ from tms_integrations.rlhf._transports import Transport
 class Pusher:
     """A replica that fails drops out of the push, and the others go on."""
 
-    def __init__(self, replicas: Sequence[Replica], options: Options) -> None:
+    def __init__(self, replicas: Sequence[Replica], options: Options, routes: Routes) -> None:
         self._replicas = replicas
         self._options = options
-        self.routes = Routes(options)
+        self.routes = routes
         self._shapes: dict[str, torch.Size] = {}
         self.last_bytes = 0
         self._warned_of: set[frozenset[str]] = set()
 
     def push(
-        self, weights: _sources.Weights, crew: Crew, failures: dict[int, Exception]
+        self,
+        weights: _sources.Weights,
+        crew: Crew,
+        failures: dict[int, Exception],
+        only: Sequence[Replica] | None = None,
     ) -> dict[int, Exception]:
         """Push to the replicas that are not in `failures`, and return it with their errors added.
 
-        An error of the source, of this process or of another in the crew is raised. Call this
-        inside `crew.together`.
+        `only` narrows them further. An error of the source, of this process or of another in the
+        crew is raised. Call this inside `crew.together`.
         """
+        chosen = self._replicas if only is None else only
         start = time.perf_counter()
         self.last_bytes = 0
         opened: list[Transport] = []
@@ -43,14 +48,14 @@ class Pusher:
             pairs = _sources.pairs_of(weights, uploader)
             sizes = _sources.sizes_of(pairs)
             pairs = _sharding.agreed(pairs, self._shapes, crew)
-            for name, replicas in self.routes.choose(self._replicas, crew, failures).items():
+            for name, replicas in self.routes.choose(chosen, crew, failures).items():
                 opened.append(self.routes.transports[name])
                 opened[-1].open(Recipients(replicas, failures), sizes)
             crew.meet()  # No rank starts to gather unless all will.
             tensors = _sources.readable(pairs, self._shapes, uploader)
             shapes, nbytes = self._stream(tensors, opened, crew)
             self.last_bytes = nbytes
-            version = 1 + max((replica.weights_version for replica in self._replicas), default=0)
+            version = next_version(self._replicas)
             for transport in opened:
                 transport.finish(frozenset(shapes), version)
             succeeded = not any(crew.share(bool(failures)).values())
@@ -61,7 +66,7 @@ class Pusher:
         finally:
             uploader.close()
             self._clean_up(opened, succeeded)
-        self._warn_of_unused([r for r in self._replicas if r.index not in failures])
+        self._warn_of_unused([one for one in chosen if one.index not in failures])
         if succeeded:
             self._shapes.update(shapes)
             seconds = time.perf_counter() - start
@@ -107,6 +112,10 @@ class Pusher:
                 total += tensor.numel() * self._options.dtype_for(tensor).itemsize
                 del tensor  # A gathered tensor is freed before the next one is gathered.
         return shapes, total
+
+
+def next_version(replicas: Sequence[Replica]) -> int:
+    return 1 + max((replica.weights_version for replica in replicas), default=0)
 
 
 def _raise(error: Exception) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import (
     TAGS,
+    Adapter,
     Bucket,
     Client,
     EngineError,
@@ -25,6 +26,10 @@ from tms_integrations.rlhf._state import ReplicaState
 from tms_integrations.rlhf._threads import Jobs
 
 LOOPBACK = "127.0.0.1"
+_CANNOT_RELEASE = (
+    "a release could not free them. Release only 'kv_cache' and 'cuda_graph', or free the "
+    "trainer's model first"
+)
 
 
 class Location(NamedTuple):
@@ -54,6 +59,10 @@ class Replica:
         self.size_bytes: int | None = None  # what a release frees, if the engine tells
         self.unused_names: frozenset[str] = frozenset()  # in the last push that succeeded
         self.answers = True  # False after a call that got no answer, or that was interrupted
+        self.shared = False  # a trainer has mapped its weights
+        self.base_id: str | None = None  # see `WeightsStatus`
+        self._may_have_adapter = False
+        self._adapter_is_new = False  # it is part of the push that is running
         self._options = options
         self._serving = self._weights_valid = True
         self._released: set[Tag] = set()  # what has to be resumed before the engine may serve
@@ -77,7 +86,7 @@ class Replica:
 
     def refresh(self) -> None:
         """Call while no push of ours is running."""
-        self._updating = False
+        self._updating = self._adapter_is_new = False
         if self.traits.verifies:
             if not self.traits.gpus:  # A pipeline tells them only while it is idle.
                 self.traits = self.client.describe()
@@ -97,6 +106,8 @@ class Replica:
             self._released = set(() if status.admitting else TAGS)
         else:
             self.weights_version = status.weights.version
+            self.shared, self.base_id = status.weights.shared, status.weights.base_id
+            self._may_have_adapter = status.weights.adapter is not None
             self._weights_valid = not (status.weights.undefined or status.weights.half_updated)
             self._update_left_open = status.weights.half_updated
             # An engine may release more tags than it was asked to, and resume some only with the
@@ -109,6 +120,8 @@ class Replica:
     def check_can_release(self, tags: Collection[Tag], keep_weights: bool | None) -> None:
         if self.traits.release_obstacle:
             raise EngineError(self.traits.release_obstacle)
+        if "weights" in tags:
+            self.check_unshared(_CANNOT_RELEASE)
         if "weights" not in tags or not self.traits.keep_obstacle:
             return
         if keep_weights:
@@ -119,7 +132,19 @@ class Replica:
                 f"that this would drop. {self.traits.keep_obstacle}"
             )
 
+    def check_unshared(self, consequence: str) -> None:
+        if self.shared:
+            self.refresh()  # The trainer may have freed its model since.
+        if self.shared:
+            raise EngineError(f"a trainer shares its weights, so {consequence}")
+
+    @property
+    def tags_of_step(self) -> Collection[Tag]:
+        return [tag for tag in TAGS if not (self.shared and tag == "weights")]
+
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
+        if "weights" in tags:
+            self.check_unshared(_CANNOT_RELEASE)
         keep_weights = keep_weights or not self.traits.verifies
         self._drain()
         self._close_stale_update()
@@ -178,6 +203,29 @@ class Replica:
         self._note_sent(names)
         self._accept(self.client.reload(folder), names, version)
 
+    def wake_weights(self) -> None:
+        """Bring the weights back, if they are released, without serving."""
+        if "weights" in self._released:
+            self._hold_with_weights()
+
+    def begin_adapter(self) -> None:
+        self._hold_with_weights()
+        self._close_stale_update()
+
+    def set_adapter(self, adapter: Adapter) -> None:
+        """The replica stays out of service until `commit`, or the end of a push of its base."""
+        self._weights_valid, self.unused_names = False, frozenset()
+        self._may_have_adapter = self._adapter_is_new = True
+        self.client.set_adapter(adapter)
+
+    def commit(self, version: int) -> None:
+        self.client.commit(version)
+        self._updating = self._update_left_open = self._adapter_is_new = False
+        self._weights_valid, self.weights_version = True, version
+        self._unverified_names.clear()
+        if not self._released:
+            self._serve()
+
     def cancel_update(self) -> None:
         if self._updating:
             self._updating = False
@@ -191,10 +239,14 @@ class Replica:
         if not self.traits.verifies:
             self._unverified_names.update(names)
 
-    def _open_for_writing(self) -> None:
+    def _hold_with_weights(self) -> None:
         self._drain()
-        self.client.resume(["weights"])
+        if not self.shared:
+            self.client.resume(["weights"])
         self._released.discard("weights")
+
+    def _open_for_writing(self) -> None:
+        self._hold_with_weights()
         self._updating, self._weights_valid = True, False
 
     def _accept(self, outcome: Outcome | None, names: Collection[str], version: int) -> None:
@@ -202,12 +254,11 @@ class Replica:
             missing = frozenset(self._unverified_names.difference(names))
             outcome = Outcome(True, frozenset(), missing, frozenset(), None)
         _verdict.require_valid(outcome, self._options.strict)
-        self.client.commit(version)
-        self._updating = self._update_left_open = False
-        self._weights_valid, self.weights_version, self.unused_names = True, version, outcome.unused
-        self._unverified_names.clear()
-        if not self._released:
-            self._serve()
+        if self._may_have_adapter and not self._adapter_is_new:
+            self.client.set_adapter(None)  # It was made for the weights that are now gone.
+            self._may_have_adapter = False
+        self.commit(version)
+        self.unused_names = outcome.unused
 
     def _drain(self) -> None:
         if self._drained:

@@ -10,13 +10,13 @@ import torch
 
 from tms_integrations._engines.client.protocol import Completion, EngineError, Tag
 from tms_integrations._offload import Offloaded, state_of
-from tms_integrations.rlhf import _requests, _sources
+from tms_integrations.rlhf import _lora, _requests, _sources
 from tms_integrations.rlhf._fleet import Fleet
 from tms_integrations.rlhf._options import Options, parse_tags
 from tms_integrations.rlhf._replica import Replica, on_each
 from tms_integrations.rlhf._roster import connect_all
 from tms_integrations.rlhf._sources import Weights
-from tms_integrations.rlhf._state import ReplicaState
+from tms_integrations.rlhf._state import ReplicaState, RolloutError
 from tms_integrations.rlhf._step import Step
 from tms_integrations.rlhf._timing import StepTimes
 
@@ -95,7 +95,8 @@ class Rollout:
         Args:
             weights: A source as for `update_weights`, which is read when the block ends. Without
                 it, call `update_weights` in the block.
-            keep_weights: Back the engines' old weights up. Otherwise they are dropped.
+            keep_weights: Back the engines' old weights up. Otherwise they are dropped, unless
+                only an adapter is to be pushed. Shared weights are not released at all.
             trainer: What `offload()` returned. It is resumed for the block, and paused before the
                 engines get back more than their weights.
 
@@ -114,6 +115,33 @@ class Rollout:
         with Step(self._fleet, weights, keep_weights, state, self._last_step).around_block():
             yield
 
+    def share_weights(self, model: torch.nn.Module) -> None:
+        """Make the model's frozen parameters read-only views of an engine's weights.
+
+        The GPU then holds the base once, and a step releases only the engine's KV cache and graphs
+        and pushes only the LoRA adapter. The sharing ends when the model is freed.
+
+        Args:
+            model: The model, before or after peft has wrapped it. If it has no adapter and no
+                frozen parameter, all are shared and frozen. It may be on the meta device or the
+                CPU; all of it is then put on the current GPU.
+
+        Raises:
+            TypeError: `model` is no module.
+            PausedMemoryError: The model is paused.
+            RolloutError: Something cannot be shared, for the reason given. Nothing has changed.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"share_weights takes a module, not {type(model).__name__}")
+        fleet = self._fleet
+        with fleet.lock:
+            fleet.raise_for("share_weights", fleet.refresh())
+            try:
+                _lora.share(model, self._replicas)
+            except _lora.CannotShareError as error:
+                raise RolloutError(f"cannot share the weights: {error}", {}, self.states) from None
+            fleet.refresh()
+
     def release_memory_occupation(
         self, tags: Tag | Iterable[Tag] | None = None, *, keep_weights: bool | None = None
     ) -> None:
@@ -126,9 +154,10 @@ class Rollout:
 
         Raises:
             ValueError: A tag is unknown.
-            RolloutError: A replica could not be released.
+            RolloutError: A replica could not be released, or its weights are shared.
         """
-        self._fleet.release(parse_tags(tags), keep_weights)
+        chosen = parse_tags(tags)
+        self._fleet.release(lambda _: chosen, keep_weights)
 
     def resume_memory_occupation(self, tags: Tag | Iterable[Tag] | None = None) -> None:
         """Bring back the memory of `tags`. An engine serves once it has all, and valid weights.
@@ -153,7 +182,9 @@ class Rollout:
         Args:
             named_tensors: A module, a state dict, (name, tensor) pairs or a function that returns
                 one of these. The names are those of the model's checkpoint. A module may be
-                wrapped, and its peft adapters are merged on the way.
+                wrapped. If it has a LoRA adapter and the engines have LoRA turned on, only the
+                adapter is sent, and the base only to an engine that lacks it. Otherwise peft's
+                adapters are merged on the way.
 
         Raises:
             TypeError, ValueError: The source is empty, or holds something that cannot be pushed.
@@ -163,8 +194,7 @@ class Rollout:
         """
         _sources.check_source(named_tensors)
         fleet = self._fleet
-        with fleet.lock, fleet.pushing(named_tensors) as push:
-            fleet.check("update_weights", fleet.pusher.routes.check)
+        with fleet.lock, fleet.pushing("update_weights", named_tensors) as push:
             fleet.report("update_weights", push(fleet.refresh()))
 
     def generate(

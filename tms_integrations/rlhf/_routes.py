@@ -1,20 +1,20 @@
 """Chooses each replica's transport, and tries it before the replica has anything to lose."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import EngineError, NoAnswerError
 from tms_integrations.rlhf._crew import Crew
 from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._replica import Replica
-from tms_integrations.rlhf._transports import TRANSPORTS
+from tms_integrations.rlhf._transports import TRANSPORTS, Transport
 
 
 class Routes:
     """A transport that failed its trial is not tried again for as long as a later one works."""
 
-    def __init__(self, options: Options) -> None:
-        self.transports = {name: kind(options) for name, kind in TRANSPORTS.items()}
+    def __init__(self, options: Options, kinds: Mapping[str, type[Transport]]) -> None:
+        self.transports = {name: kind(options) for name, kind in kinds.items()}
         self._wanted = options.transport
         self._failed: dict[tuple[Replica, Crew], dict[str, Exception]] = {}
 
@@ -52,7 +52,7 @@ class Routes:
         """Each transport that the replica may use, with what stands in its way."""
         found = {name: one.obstacle(replica.traits) for name, one in self.transports.items()}
         if self._wanted != "auto":
-            return {self._wanted: found[self._wanted]}
+            return {self._wanted: found.get(self._wanted, f"{self._wanted!r} cannot carry it")}
         # A caller that gave a folder for an engine on another host means it to be used.
         return found if replica.location.on_this_host or found["disk"] else {"disk": None}
 

@@ -38,12 +38,9 @@ def crew_of_step(weights: object, trainer: TrainerState | None, drives_engines: 
 
 def crew_of_push(weights: _sources.Weights) -> tuple[_sources.Weights, Crew]:
     """Also returns the source to read in place of `weights`. An iterator's first item decides."""
+    source = _sources.called(weights)
     if not _has_other_ranks():
-        return weights, ALONE
-    source: Any = weights
-    if callable(source) and not isinstance(source, torch.nn.Module):
-        source = source()
-        _sources.check_source(source)
+        return source, ALONE
     tensors = _visible(source)
     if tensors is None:
         rest = iter(source)

@@ -26,12 +26,19 @@ def check_source(weights: object) -> None:
         )
 
 
-def pairs_of(weights: Weights, uploader: _memory.Uploader) -> Iterable[Any]:
-    """The source's items, not yet checked. They come as a list if they all exist already."""
-    source: Any = weights
-    if callable(source) and not isinstance(source, torch.nn.Module):
-        source = source()
+def is_function(weights: object) -> bool:
+    return callable(weights) and not isinstance(weights, torch.nn.Module)
+
+
+def called(weights: Any) -> Any:
+    """What the source returns if it is a function, and otherwise the source."""
+    source = weights() if is_function(weights) else weights
     check_source(source)
+    return source
+
+
+def pairs_of(source: Any, uploader: _memory.Uploader) -> Iterable[Any]:
+    """The items of a source that is no function, unchecked. They are a list if they all exist."""
     if isinstance(source, torch.nn.Module):
         read = functools.partial(_whole, uploader)
         return _adapters.merged(source, distributed.checkpoint_tensors(source), read)

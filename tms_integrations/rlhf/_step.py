@@ -1,13 +1,14 @@
 """The phases of `Rollout.step`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tms_integrations import settings
 from tms_integrations._engines.client.protocol import TAGS
 from tms_integrations._offload import TrainerState
-from tms_integrations.rlhf import _sharding
+from tms_integrations.rlhf import _sharding, _sources
 from tms_integrations.rlhf._fleet import Failures, Fleet
+from tms_integrations.rlhf._replica import Replica, on_each
 from tms_integrations.rlhf._sources import Weights
 from tms_integrations.rlhf._timing import StepTimes
 
@@ -21,7 +22,8 @@ class Step:
         trainer: TrainerState | None,
         times: StepTimes,
     ) -> None:
-        self._fleet, self._weights, self._keep_weights = fleet, weights, keep_weights
+        self._fleet, self._weights = fleet, weights
+        self._keep_weights: bool | None = keep_weights
         self._trainer, self._timing = trainer, times._timing
         self._crew = _sharding.crew_of_step(weights, trainer, bool(fleet.replicas))
 
@@ -30,7 +32,7 @@ class Step:
         with self._fleet.together(self._crew):
             self._try_transports()
             with self._timing("release engines") as phase:
-                self._fleet.release(TAGS, self._keep_weights)
+                self._fleet.release(lambda one: one.tags_of_step, self._keep_weights)
                 phase.bytes = self._fleet.size_bytes
                 self._crew.meet()  # Another rank may drive the engine on this rank's GPU.
             with self._fleet.noting_states():
@@ -48,17 +50,27 @@ class Step:
 
     def _try_transports(self) -> None:
         """Refuse a step that could not end, before any rank has released anything."""
-        fleet, routes = self._fleet, self._fleet.pusher.routes
-        must_push = self._weights is not None or not self._keep_weights
+        fleet, keep = self._fleet, self._keep_weights
         failures: Failures = {}
         with fleet.lock:
-            fleet.check("step", lambda one: one.check_can_release(TAGS, self._keep_weights))
-            if must_push:
-                fleet.check("step", routes.check)
-            routes.choose(fleet.replicas, self._crew, failures)
-            if must_push:
+            fleet.check("step", lambda one: one.check_can_release(one.tags_of_step, keep))
+            known = self._weights is not None and not _sources.is_function(self._weights)
+            if known and fleet.adapted_model("step", self._weights, self._crew, failures):
+                # An adapter needs its base back, and None keeps it wherever that is possible.
+                self._keep_weights = keep or None
                 fleet.report("step", failures)
+            else:
+                self._try_whole_push([one for one in fleet.replicas if not one.shared], failures)
         self._crew.meet()
+
+    def _try_whole_push(self, replicas: Sequence[Replica], failures: Failures) -> None:
+        fleet, routes = self._fleet, self._fleet.pusher.routes
+        must_push = self._weights is not None or not self._keep_weights
+        if must_push:
+            fleet.raise_for("step", on_each(replicas, routes.check))
+        routes.choose(replicas, self._crew, failures)
+        if must_push:
+            fleet.report("step", failures)
 
     def _resume_trainer(self) -> None:
         if self._trainer is not None:
@@ -72,9 +84,9 @@ class Step:
         with self._timing("push") as phase:
             failures = self._fleet.refresh()
             if self._weights is not None:
-                with self._fleet.pushing(self._weights) as push:
+                with self._fleet.pushing("step", self._weights) as push:
                     failures = push(failures)
-                phase.bytes = self._fleet.pusher.last_bytes
+                phase.bytes = self._fleet.last_push_bytes
         return failures
 
     @contextlib.contextmanager

@@ -12,14 +12,14 @@ from tms_integrations.rlhf._transports import buffers
 
 NO_GPU = "the trainer's process has no GPU"
 _ALIGNMENT = 256
-# torch frees a storage's handles by recursion, so thousands of them would overflow the stack.
-_MOST_ENTRIES = 512
 
 
 class BucketTransport(ABC):
     """A tensor that is larger than a bucket gets a bucket of its size."""
 
     _device: torch.device  # `prepare` sets it
+    # torch frees a storage's handles by recursion, so thousands of them would overflow the stack.
+    _most_entries: int | None = 512
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -49,7 +49,7 @@ class BucketTransport(ABC):
     def add(self, name: str, tensor: torch.Tensor) -> None:
         dtype = self._options.dtype_for(tensor)
         nbytes = tensor.numel() * dtype.itemsize
-        if self._used + nbytes > self._bucket_bytes or len(self._entries) == _MOST_ENTRIES:
+        if self._used + nbytes > self._bucket_bytes or len(self._entries) == self._most_entries:
             self._flush()
         if not self._is_needed():
             return

@@ -11,7 +11,7 @@ from tms_integrations.rlhf._options import Options
 from tms_integrations.rlhf._replica import Recipients, Replica
 from tms_integrations.rlhf._transports.folders import PushFolder
 
-_NO_FOLDER = "pass checkpoint_dir, a folder that the engine sees under the same path"
+NO_FOLDER = "pass checkpoint_dir, a folder that the engine sees under the same path"
 
 
 class DiskTransport:
@@ -22,7 +22,7 @@ class DiskTransport:
         self._options = options
 
     def obstacle(self, traits: Traits) -> str | None:
-        return traits.disk_obstacle or (None if self._options.checkpoint_dir else _NO_FOLDER)
+        return traits.disk_obstacle or (None if self._options.checkpoint_dir else NO_FOLDER)
 
     def prepare(self, replicas: Sequence[Replica], crew: Crew) -> dict[int, Exception]:
         return {}  # No engine can read a file without loading it.
@@ -51,16 +51,20 @@ class DiskTransport:
         )
 
     def _write_shard(self) -> None:
+        if self._shard:
+            self._files += 1
+            self._write(f"model-{self._files:05}", self._shard)
+            self._shard, self._used = {}, 0
+
+    def _write(self, stem: str, tensors: dict[str, torch.Tensor]) -> str:
+        """Returns the file's path."""
         from safetensors.torch import save_file
 
-        if not self._shard:
-            return
-        self._files += 1
-        path = self._folder.path / f"model-{self._files:05}.safetensors"
-        save_file(self._shard, path, metadata={"format": "pt"})
+        path = self._folder.path / f"{stem}.safetensors"
+        save_file(tensors, path, metadata={"format": "pt"})
         # safetensors ignores the umask, and the server may run as another user.
         path.chmod(self._folder.path.stat().st_mode & 0o666)
-        self._shard, self._used = {}, 0
+        return str(path)
 
     def wait(self) -> None:
         pass

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -85,7 +85,7 @@ class IpcTransport(BucketTransport):
 
         def read(replica: Replica) -> None:
             try:
-                replica.client.try_bucket(self._bucket([_PROBE_ENTRY], handles[replica]))
+                self._read_probe(replica, self._bucket([_PROBE_ENTRY], handles[replica]))
             except NoAnswerError:
                 raise
             except EngineError as error:
@@ -111,6 +111,9 @@ class IpcTransport(BucketTransport):
         leaks = {one.index: EngineError(_NOT_RETURNED) for one in replicas if not all(back[one])}
         return leaks | errors
 
+    def _read_probe(self, replica: Replica, bucket: Bucket) -> None:
+        replica.client.try_bucket(bucket)
+
     def open(self, recipients: Recipients, sizes: Sequence[int] | None) -> None:
         super().open(recipients, sizes)
         self._feeders.ask(dict.fromkeys(recipients.live, sizes), functools.partial(_same, sizes))
@@ -119,15 +122,24 @@ class IpcTransport(BucketTransport):
         return bool(self._recipients.live) or self._feeders.has_partners
 
     def _send(self, entries: Sequence[Entry], buffer: buffers.Buffer) -> None:
+        # A handle that is never opened keeps its buffer alive, so the engines get ready first.
+        self._recipients.attempt(Replica.begin_update)
+        self._lend(entries, buffer, lambda one: one.traits.handle_per_tensor, Replica.load)
+
+    def _lend(
+        self,
+        entries: Sequence[Entry],
+        buffer: buffers.Buffer,
+        handle_per_tensor: Callable[[Replica], bool],
+        load: Callable[[Replica, Bucket], None],
+    ) -> None:
         def lend(order: tuple[Sequence[Entry], bool]) -> list[Handle]:
             _same(entries, order[0])
             return buffer.lend(len(entries) if order[1] else 1)
 
-        # A handle that is never opened keeps its buffer alive, so the engines get ready first.
-        self._recipients.attempt(Replica.begin_update)
-        orders = {one: (entries, one.traits.handle_per_tensor) for one in self._recipients.live}
+        orders = {one: (entries, handle_per_tensor(one)) for one in self._recipients.live}
         handles = self._feeders.ask(orders, lend)
-        self._recipients.attempt(lambda one: one.load(self._bucket(entries, handles[one])))
+        self._recipients.attempt(lambda one: load(one, self._bucket(entries, handles[one])))
         self._feeders.ask({}, lambda _: None)  # The feeders wait here until the bucket is loaded.
         buffer.recall()
 

@@ -1,0 +1,352 @@
+"""`share_weights`, against doubles whose weights lie under a tag on the GPU."""
+
+import copy
+import gc
+import io
+import itertools
+
+import pytest
+import torch
+
+from tests.contract.remote import Remote
+from tests.rlhf import lora_doubles
+from tests.rlhf.host_kernels import host_kernels
+from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
+from tms_integrations import _memory, offload
+from tms_integrations.errors import MemorySaverError, PausedMemoryError
+from tms_integrations.rlhf import Rollout, RolloutError
+
+pytestmark = pytest.mark.cuda
+TOKENS = torch.arange(12)[None]
+
+
+@pytest.fixture(autouse=True)
+def _kernels():
+    with host_kernels():
+        yield
+
+
+@pytest.fixture
+def start(serve):
+    yield lambda kind=lora_doubles.Vllm, model=None, **options: serve(
+        lora_doubles.on_gpu(kind, llama() if model is None else model, **options)
+    )
+    gc.collect()
+
+
+def adapted(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
+
+
+def on_meta(**config):
+    with torch.device("meta"):
+        return llama(1, **config)
+
+
+def logits(model):
+    model.set_attn_implementation("eager")
+    return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def is_shared(tensor):
+    return _memory.is_imported(tensor.data_ptr())
+
+
+def shared_model(engine):
+    model, rollout = adapted(on_meta()), Rollout(engine.url)
+    rollout.share_weights(model)
+    return model, rollout
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+@pytest.mark.parametrize("place", ["meta", "cpu", "cuda"])
+def test_the_model_computes_on_the_engines_memory(start, place, wrapped_first):
+    config = {"tie_word_embeddings": wrapped_first, "num_key_value_heads": 1}
+    engine = start(model=llama(**config))
+    model = on_meta(**config) if place == "meta" else llama(**config).to(place)
+    model = adapted(model) if wrapped_first else model
+    before = list(model.parameters())
+    Rollout(engine.url).share_weights(model)
+    assert all(one is other for one, other in zip(before, model.parameters(), strict=True))
+    model = model if wrapped_first else adapted(model)
+
+    for name, one in model.named_parameters():
+        assert one.is_cuda and is_shared(one) == ("lora_" not in name) != one.requires_grad
+        assert "lora_A" not in name or one.std() > 0.01
+    torch.testing.assert_close(logits(model), logits(llama(**config)))
+    engine.models[0].model_layers_1_self_attn_qkv_weight[-1].zero_()
+    assert not model.get_base_model().model.layers[1].self_attn.v_proj.weight[-1].any()
+
+
+@pytest.mark.parametrize("kind", lora_doubles.KINDS)
+def test_a_step_releases_no_weights_and_sends_only_the_adapter(start, kind, tag, warned):
+    engine, model = start(kind), adapted(on_meta())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    rollout = Rollout(engine.url)
+    rollout.share_weights(model)
+    trainer = offload(model, optimizer, tag=tag)
+    trainer.pause()
+    assert not warned()
+    model.set_attn_implementation("eager")
+    for _ in range(2):
+        with rollout.step(model, trainer=trainer):
+            assert "kv_cache" in engine.released and "weights" not in engine.released
+            model(TOKENS.cuda(), labels=TOKENS.cuda()).loss.backward()
+            optimizer.step()
+            expected = copy.deepcopy(model).merge_and_unload().cpu().state_dict()
+        assert_serves(engine, expected)
+    assert not torch.equal(
+        expected["model.layers.0.mlp.up_proj.weight"],
+        engine.weights["model.layers.0.mlp.up_proj.weight"],
+    )
+    assert rollout.last_step["push"].bytes == 4 * model.get_nb_trainable_parameters()[0]
+    assert engine.load_route not in engine.calls and not engine.backups
+    assert torch.equal(model.lm_head.weight.cpu(), engine.weights["lm_head.weight"])  # not paused
+    trainer.resume()
+
+
+def test_the_replica_on_the_trainers_gpu_is_shared_and_another_is_released(start, tmp_path):
+    far, near = start(model=llama(2)), start()
+    far.gpus = ["another"]
+    far.state.is_shared = lambda: False  # Both doubles have this process's one tag.
+    rollout, model = (
+        Rollout([far.url, near.url], checkpoint_dir=tmp_path, transport="disk"),
+        on_meta(),
+    )
+    rollout.share_weights(model)
+    model = adapted(model)
+    with rollout.step(model):
+        assert ["weights" in one.released for one in (far, near)] == [True, False]
+        expected = train(model)
+    for engine in far, near:
+        assert_serves(engine, expected)
+
+
+@pytest.mark.parametrize("kind", lora_doubles.KINDS)
+def test_shared_weights_are_neither_released_nor_replaced_until_the_model_is_freed(start, kind):
+    engine = start(kind)
+    model, rollout = shared_model(engine)
+    calls = [
+        (rollout.release_memory_occupation, "could not free them"),
+        (lambda: rollout.update_weights(llama(1).state_dict()), "only an adapter .* no module"),
+        (lambda: rollout.step(llama(1)).__enter__(), "only an adapter .* no LoRA adapter"),
+        (lambda: rollout.update_weights(adapted(llama(1))), "other values"),
+        (lambda: rollout.update_weights(adapted(llama(), r=9)), "rank 9"),
+    ]
+    for call, message in calls:
+        with pytest.raises(RolloutError, match=message):
+            call()
+        assert engine.admitting and not engine.released
+    del model
+    gc.collect()
+    with rollout.step(llama(1)):
+        assert "weights" in engine.released
+    assert_serves(engine, llama(1).state_dict())
+
+
+def first(model):
+    return model.get_base_model().model.layers[0].self_attn.k_proj.weight
+
+
+WRITES = {
+    "merge_adapter": lambda model: model.merge_adapter(),
+    "safe merge": lambda model: model.merge_and_unload(safe_merge=True),
+    "merge_and_unload": lambda model: model.merge_and_unload(),
+    "load_state_dict": lambda model: model.load_state_dict(copy.deepcopy(model).state_dict()),
+    "unfreeze": lambda model: model.requires_grad_(),
+    "cast": lambda model: model.half(),
+    "move": lambda model: model.cpu(),
+    "optimizer": lambda model: optimize(first(model), torch.optim.SGD),
+    "foreach": lambda model: optimize(first(model), torch.optim.AdamW, foreach=True),
+    "fused": lambda model: optimize(first(model), torch.optim.AdamW, fused=True),
+    "init": lambda model: torch.nn.init.normal_(first(model)),
+    "item of a view": lambda model: first(model).T.chunk(2)[1].__setitem__(0, 1),
+    "state dict": lambda model: model.state_dict()["base_model.model.lm_head.weight"].zero_(),
+    "out": lambda model: torch.neg(first(model), out=first(model).detach()),
+    "operator": lambda model: torch.ops.aten.mul_.Scalar(first(model), 2),
+    "max_norm": lambda model: torch.nn.functional.embedding(
+        TOKENS.cuda(), first(model), max_norm=1
+    ),
+    "broadcast": lambda model: torch.distributed.broadcast(first(model), 0),
+}
+
+
+def optimize(weight, kind, **options):
+    weight.grad = torch.ones_like(weight)
+    kind([weight], **options).step()
+
+
+def test_the_usual_writes_are_errors_and_all_else_works(start, tmp_path):
+    engine = start()
+    model, _ = shared_model(engine)
+    expected, output = train(model), logits(model)
+    for name, write in WRITES.items():
+        with pytest.raises(RuntimeError, match="shared with an engine"):
+            write(model)
+            pytest.fail(f"{name} was not refused")
+    first(model).grad = None
+    torch.testing.assert_close(logits(model.cuda().float()), output)
+
+    copied = copy.deepcopy(model)
+    assert {type(one) for one in copied.parameters()} == {torch.nn.Parameter}
+    torch.testing.assert_close(logits(copied.merge_and_unload()), output, atol=1e-4, rtol=1e-4)
+    torch.save(model.state_dict(), saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()))
+    assert all(torch.equal(one, loaded[name]) for name, one in model.state_dict().items())
+    model.save_pretrained(tmp_path)
+    restored = peft.PeftModel.from_pretrained(llama(), tmp_path, torch_device="cpu")
+    torch.testing.assert_close(restored.merge_and_unload().state_dict(), expected)
+
+
+def quantized():
+    model = llama()
+    model.lm_head.weight = torch.nn.Parameter(torch.zeros(64, 32, dtype=torch.int8), False)
+    return model
+
+
+def partly_frozen():
+    model = on_meta()
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def with_extra(kind, **options):
+    model = on_meta()
+    getattr(model, f"register_{kind}")(
+        "extra", torch.nn.Parameter(torch.empty(1, device="meta")), **options
+    )
+    return model
+
+
+REFUSED = {
+    "different values in lm_head.weight": lambda: llama(1),
+    "torch.bfloat16 in the model, and torch.float32 in the engine": lambda: on_meta().bfloat16(),
+    "size mismatch": lambda: on_meta(intermediate_size=40),
+    "extra: the engine has no use for it": lambda: with_extra("parameter"),
+    "extra is on the meta device": lambda: with_extra("buffer", persistent=False),
+    "lm_head.weight is quantized": quantized,
+    "meta device but not frozen": partly_frozen,
+    "another GPU than the model's cuda:1": lambda: llama().to("cuda:1"),
+    "DoraLinearVariant": lambda: adapted(llama(), use_dora=True),
+    "init_lora_weights=False has no effect": lambda: adapted(on_meta(), init_lora_weights=False),
+    "--max-lora-rank is 8": lambda: adapted(on_meta(), r=16),
+}
+
+
+def assert_refused(engine, model, message, kind=RolloutError):
+    def look():
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        return [(type(one), one.device, one.data_ptr(), one.requires_grad) for one in tensors]
+
+    before = look()
+    with pytest.raises(kind, match=message) as caught:
+        Rollout(engine.url).share_weights(model)
+    assert look() == before and not engine.state.is_shared(), caught
+
+
+@pytest.mark.fake
+def test_a_model_that_cannot_be_shared_is_refused_and_nothing_changes(start, tag):
+    engine = start()
+    for message, make in REFUSED.items():
+        assert_refused(engine, make(), message)
+    trainer = offload(model := llama().cuda(), tag=tag)
+    trainer.pause()
+    assert_refused(engine, model, "paused", PausedMemoryError)
+    trainer.resume()
+    with pytest.raises(TypeError, match="takes a module"):
+        Rollout(engine.url).share_weights(model.state_dict())
+
+
+def test_an_engine_that_cannot_share_is_refused_and_nothing_changes(start, serve):
+    assert_refused(start(ranks=2), on_meta(), "holds it sharded")
+    assert_refused(start(plugin=False), on_meta(), "no sign of the plugin")
+    assert_refused(start(limits=None), adapted(on_meta()), "--enable-lora")
+    engine = start()
+    engine.models[0].quant_method = object()
+    assert_refused(engine, on_meta(), "the engine's model is quantized")
+    engine.models = [lora_doubles.FusedModel(engine.weights, device="cuda")]
+    assert_refused(engine, on_meta(), "outside the GPU memory of the tag")
+    Rollout(engine.url).release_memory_occupation()
+    assert_refused(engine, on_meta(), "weights are released")
+    engine.drop_weights()
+    assert_refused(engine, on_meta(), "weights are undefined")
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 5e5}
+FAMILIES = {
+    "Llama": {"rope_parameters": YARN},
+    "Qwen3": {"tie_word_embeddings": True},
+    "Gemma3Text": {"layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_meta_models_buffers_are_those_of_a_loaded_one(start, family):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": 64}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = getattr(transformers, f"{family}Config")(**sizes, **FAMILIES[family])
+    real = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    for one in real, model:
+        one.register_buffer("saved", torch.arange(4.0, device=one.device))
+    Rollout(start(model=real).url).share_weights(model)
+    buffers = {name: one.cpu() for name, one in model.named_buffers()}
+    torch.testing.assert_close(buffers, dict(real.named_buffers()), rtol=0, atol=0)
+    assert not is_shared(model.saved)
+
+
+def test_weights_that_accelerate_has_untied_are_shared_as_one(start):
+    engine = start(model=llama(tie_word_embeddings=True))
+    with pytest.importorskip("accelerate").init_empty_weights():
+        model = llama(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    rollout = Rollout(engine.url)
+    rollout.share_weights(model)
+    torch.testing.assert_close(logits(model), logits(llama(tie_word_embeddings=True)))
+    rollout.update_weights(adapted(model))
+
+
+@pytest.fixture
+def process():
+    started = Remote()
+    started.run("from tests.rlhf import doubles, lora_doubles\nfrom tms_integrations.rlhf import *")
+    yield started
+    started.kill()
+
+
+def test_the_trainer_can_save_after_the_engine_is_killed(process, tmp_path):
+    weights = llama().state_dict()
+    url = process.value("doubles.Server(lora_doubles.on_gpu(lora_doubles.Vllm, w)).url", w=weights)
+    rollout, model = Rollout(url), adapted(on_meta())
+    rollout.share_weights(model)
+    rollout.update_weights(model)
+    with pytest.raises(RolloutError), rollout.step(model):
+        process.kill()
+    model.unload().save_pretrained(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(saved, weights, rtol=0, atol=0)
+
+
+def test_the_engine_can_release_again_after_the_trainer_is_killed_in_a_step(start, process, saver):
+    engine = start()
+    process.run(
+        """
+import torch
+model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(32, 64, bias=False, device="meta")})
+rollout = Rollout(url)
+rollout.share_weights(model)
+step = rollout.step()
+step.__enter__()
+""",
+        url=engine.url,
+    )
+    with pytest.raises(MemorySaverError, match=f"process {process.process.pid}"):
+        engine.state.require_unshared("release")
+    process.kill()
+    saver.pause("weights")
+    saver.resume("weights")
+    model, restarted = shared_model(engine)
+    with restarted.step(model):
+        expected = train(model)
+    assert_serves(engine, expected)
