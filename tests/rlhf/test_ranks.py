@@ -203,6 +203,17 @@ def test_a_step_swaps_the_weights_and_counts_a_version(front, rollout, warned):
     assert [text for text in warned() if "pushed" in text] == []
 
 
+def test_a_dry_run_of_the_loader_finds_each_ranks_share_and_changes_nothing(front):
+    first, second = ask(front.ranks, "placement")
+    if front.layout["pp"] == 2:
+        assert first.keys().isdisjoint(second) and PART in second
+        assert first | second == dict.fromkeys(llama.SHAPES, "whole")
+    else:
+        expected = {name: "whole" if "norm" in name else "in part" for name in llama.SHAPES}
+        assert first == second == expected
+    expect(front, 0)
+
+
 BAD_PUSHES = {
     "three tensors": (dict(list(weights(1).items())[:3]), r"leaves 1\d parameters undefined"),
     "a missing part": (without(PART), r"leaves 1 parameters undefined.*layers\.1\.self_attn\.qkv"),

@@ -6,6 +6,7 @@ import os
 import torch
 
 from tests import fake_cuda
+from tests.rlhf import placements
 from tms_integrations import torch_memory_saver as saver
 
 CONFIG = {
@@ -67,6 +68,10 @@ class LlamaRank:
 
     def holds(self, version):
         return torch.equal(self._values(self.model), self._known[version])
+
+    def placement(self):
+        """How the plugin finds each of version 0's tensors here. See `placements.described`."""
+        return placements.described(self.model, weights(0))
 
     def has_its_draft(self):
         return torch.equal(self._values(self.draft), self._draft)

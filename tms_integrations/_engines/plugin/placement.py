@@ -34,14 +34,14 @@ def locate(model: Any, stand_ins: Mapping[str, torch.Tensor]) -> dict[str, list[
         return dict.fromkeys(stand_ins, "the engine's model is quantized")
     twin = _without_adapters(model, {})
     try:
-        return _traced(twin, stand_ins)
+        return _traced(twin, stand_ins, list(stand_ins.items()))
     except Exception:
         pass  # One unknown name may stop a loader, so each is tried alone.
     found: dict[str, list[Piece] | str] = {}
     for name, stand_in in stand_ins.items():
         use = Use()
         try:
-            found |= _traced(twin, {name: watch(stand_in, use)})
+            found |= _traced(twin, {name: stand_in}, [(name, watch(stand_in, use))])
         except Exception as error:
             if use.seen:
                 found[name] = f"the engine's loader refuses it ({type(error).__name__}: {error})"
@@ -81,9 +81,12 @@ def _without_adapters(module: Any, aliases: dict[int, torch.Tensor]) -> Any:
     return twin
 
 
-def _traced(model: Any, stand_ins: Mapping[str, torch.Tensor]) -> dict[str, list[Piece] | str]:
+def _traced(
+    model: Any, stand_ins: Mapping[str, torch.Tensor], pairs: list[tuple[str, torch.Tensor]]
+) -> dict[str, list[Piece] | str]:
+    """`pairs` are what the loader gets: the stand-ins, or views of them."""
     with torch.no_grad(), DryRun(stand_ins) as run:
-        model.load_weights(list(stand_ins.items()))
+        model.load_weights(pairs)
     methods = {
         address_of(tensor): type(getattr(module, "quant_method", None)).__name__
         for module in model.modules()
