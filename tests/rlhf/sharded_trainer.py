@@ -24,6 +24,7 @@ from tests.rlhf.doubles import assert_holds, make_weights
 from tms_integrations import PausedMemoryError, offload
 from tms_integrations import torch_memory_saver as saver
 from tms_integrations._torch.distributed import default_store
+from tms_integrations._torch.read_only import make_read_only
 from tms_integrations.rlhf import Rollout, RolloutError, _sharding
 from tms_integrations.rlhf._transports import buffers
 
@@ -191,6 +192,16 @@ class Checks:
                 pass
             rollout.update_weights(model.module.named_parameters())
             assert_holds(self.engine, model.module.state_dict())
+
+    def check_ddp_does_not_write_to_shared_weights(self):
+        model = torch.nn.Linear(4, 4)
+        (
+            torch.nn.init.constant_(model.weight, self.rank),
+            torch.nn.init.constant_(model.bias, self.rank),
+        )
+        make_read_only(model.weight)
+        torch.nn.parallel.DistributedDataParallel(model)(torch.ones(4)).sum().backward()
+        assert (model.weight == self.rank).all() and not model.bias.any()
 
     def start_again(self, name):
         dist.destroy_process_group()

@@ -144,7 +144,7 @@ def test_a_whole_push_removes_the_adapter_also_from_a_new_rollout(start):
         ({"r": 9}, "rank 9"),
         ({"target_modules": ["lm_head"]}, "no LoRA layers for lm_head"),
         ({"modules_to_save": ["norm"]}, "no plain LoRA layer"),
-        ({}, "also trains base_model.model.lm_head.weight"),
+        ({}, "also trains lm_head.weight"),
     ],
 )
 def test_what_an_engine_cannot_serve_is_merged_with_a_warning(start, options, reason, warned):

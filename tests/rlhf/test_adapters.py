@@ -77,30 +77,37 @@ def test_prompt_learning_is_refused(engine):
     assert engine.admitting
 
 
-def test_a_model_that_fsdp2_has_sharded_over_two_ranks_is_merged(run_python, tmp_path):
+def test_two_ranks_of_fsdp2_push_a_merged_model_or_only_its_adapter(run_python, tmp_path):
     run_python(
         f"""
         import os, torch
         from torch.distributed.fsdp import fully_shard
-        from tests.rlhf.test_adapters import CONFIGS, trained
-        from tms_integrations import _memory
-        from tms_integrations.rlhf import _sources
+        from tests.rlhf import doubles, lora_doubles
+        from tests.rlhf.peft_models import assert_serves, llama, trained
+        from tests.rlhf.test_adapters import CONFIGS
+        from tms_integrations.rlhf import Rollout
 
         torch.set_num_threads(1)
-        model, expected = trained(CONFIGS["saved module"])
         child = os.fork()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group(
             "gloo", init_method="file://{tmp_path}/store", rank=int(not child), world_size=2
         )
-        for layer in model.get_base_model().model.layers:
-            fully_shard(layer.self_attn.q_proj), fully_shard(layer)
-        fully_shard(model)
-        model(torch.arange(8)[None])  # which leaves the root's parameters gathered
-        uploader = _memory.Uploader()
-        pushed = dict(_sources.readable(_sources.pairs_of(model, uploader), {{}}, uploader))
-        assert pushed.keys() == expected.keys()
-        assert all(torch.equal(pushed[name], expected[name]) for name in expected)
+        for name in ("saved module", "lora"):
+            model, expected = trained(CONFIGS[name])
+            for layer in model.get_base_model().model.layers:
+                fully_shard(layer.self_attn.q_proj), fully_shard(layer)
+            fully_shard(model)
+            engine = lora_doubles.Vllm(llama(1).state_dict())
+            url = doubles.Server(engine).url if child else None
+            rollout = Rollout(url, checkpoint_dir="{tmp_path}/pushes")
+            for _ in range(2):
+                with rollout.step(model):
+                    model(torch.arange(8)[None])  # which leaves the root's parameters gathered
+            if child:
+                assert_serves(engine, expected)
+                assert engine.calls.count(engine.reload_route) == (1 if name == "lora" else 2)
+                assert not engine.broken
         torch.distributed.barrier()
         os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         """,

@@ -13,6 +13,8 @@ from tests.rlhf import lora_doubles
 from tests.rlhf.host_kernels import host_kernels
 from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
 from tms_integrations import _memory, offload
+from tms_integrations._torch.modes import no_dispatch_modes
+from tms_integrations._torch.read_only import make_read_only
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 from tms_integrations.rlhf import Rollout, RolloutError
 
@@ -86,7 +88,8 @@ def test_a_step_releases_no_weights_and_sends_only_the_adapter(start, kind, tag,
     rollout.share_weights(model)
     trainer = offload(model, optimizer, tag=tag)
     trainer.pause()
-    assert not warned()
+    (warning,) = warned()
+    assert "load it after share_weights()" in warning
     model.set_attn_implementation("eager")
     for _ in range(2):
         with rollout.step(model, trainer=trainer):
@@ -196,6 +199,28 @@ def test_the_usual_writes_are_errors_and_all_else_works(start, tmp_path):
     model.save_pretrained(tmp_path)
     restored = peft.PeftModel.from_pretrained(llama(), tmp_path, torch_device="cpu")
     torch.testing.assert_close(restored.merge_and_unload().state_dict(), expected)
+
+
+def test_an_adapter_on_an_embedding_is_initialized_on_the_meta_device_too(start):
+    engine = start()
+    model = peft.get_peft_model(on_meta(), peft.LoraConfig(target_modules=["embed_tokens"]))
+    rollout = Rollout(engine.url)
+    rollout.share_weights(model)
+    torch.testing.assert_close(logits(model), logits(llama()))
+    expected = train(model)
+    rollout.update_weights(model)
+    assert_serves(engine, expected)
+
+
+def test_compiled_code_reads_a_read_only_weight():
+    layer = torch.nn.Linear(4, 4)
+    expected = layer(torch.ones(4))
+    make_read_only(layer.weight)
+    with no_dispatch_modes():
+        output = torch.compile(layer, backend="aot_eager", fullgraph=True)(torch.ones(4))
+    output.sum().backward()
+    assert type(output) is torch.Tensor and torch.equal(output, expected)
+    assert layer.weight.grad is None and layer.bias.grad.all()
 
 
 def quantized():

@@ -50,10 +50,28 @@ def _inside_data_parallel(module: torch.nn.Module) -> torch.nn.Module | None:
     return wrapper.module if isinstance(wrapper, _DATA_PARALLEL) else None
 
 
-def checkpoint_modules(module: torch.nn.Module) -> dict[str, Any]:
-    """All modules, without wrappers and under the names that `checkpoint_tensors` uses."""
-    found = unwrapped(module).named_modules(remove_duplicate=False)
-    return {_plain_name(name): one for name, one in found}  # an inner one replaces its wrapper
+def checkpoint_modules(module: torch.nn.Module, leaves: tuple[type, ...] = ()) -> dict[str, Any]:
+    """All modules, without wrappers and under the names that `checkpoint_tensors` uses.
+
+    What is inside a module of one of the classes `leaves` is left out.
+    """
+    found = {}
+
+    def visit(name: str, one: torch.nn.Module) -> None:
+        found[name] = one  # An inner module replaces its wrapper.
+        for key, child in () if isinstance(one, leaves) else one._modules.items():
+            if child is not None:
+                visit(name if key in _WRAPPED else f"{name}.{key}".lstrip("."), child)
+
+    visit("", unwrapped(module))
+    return found
+
+
+def own_state(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """The module's part of a state dict, without its children's. This runs no hook."""
+    pairs = (*module._parameters.items(), *module._buffers.items())
+    unsaved = module._non_persistent_buffers_set
+    return [(name, one) for name, one in pairs if one is not None and name not in unsaved]
 
 
 def shallow_copy(module: torch.nn.Module) -> Any:

@@ -18,13 +18,14 @@ _Read = Callable[[str, torch.Tensor], torch.Tensor]  # gives a tensor's whole va
 
 
 class Layers(NamedTuple):
-    """The layers that peft has put into a model."""
+    """The outermost layers that peft has put into a model, and the modules outside them."""
 
     by_name: dict[str, Any]
+    others: dict[str, torch.nn.Module]
     prefix: str  # what peft's wrapper adds to the checkpoint's names
 
     def owner_of(self, name: str) -> str | None:
-        """The outermost layer that holds the tensor of this name."""
+        """The layer that holds the tensor of this name."""
         owners = itertools.accumulate(name.split(".")[:-1], "{}.{}".format)
         return next((one for one in owners if one in self.by_name), None)
 
@@ -32,16 +33,17 @@ class Layers(NamedTuple):
 def layers_of(model: torch.nn.Module) -> Layers:
     peft: Any = sys.modules.get("peft")
     if peft is None:
-        return Layers({}, "")
-    modules = distributed.checkpoint_modules(model)
+        return Layers({}, distributed.checkpoint_modules(model), "")
+    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
+    modules = distributed.checkpoint_modules(model, leaves=kinds)
     prefix = ""
     if isinstance(modules[""], peft.PeftModel):
         if modules[""].active_peft_config.is_prompt_learning:
             raise ValueError("a prompt-learning adapter cannot be merged into the engine's weights")
         base = distributed.unwrapped(modules[""].get_base_model())
         prefix = next(f"{name}." for name, module in modules.items() if module is base)
-    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
-    return Layers({name: one for name, one in modules.items() if isinstance(one, kinds)}, prefix)
+    layers = {name: one for name, one in modules.items() if isinstance(one, kinds)}
+    return Layers(layers, {name: modules[name] for name in modules if name not in layers}, prefix)
 
 
 def merged(model: torch.nn.Module, state: _Pairs, read: _Read) -> _Pairs:

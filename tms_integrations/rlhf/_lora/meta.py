@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tms_integrations._torch import distributed
-from tms_integrations.rlhf._lora.model import CannotShareError
+from tms_integrations.rlhf._lora.errors import CannotShareError
 
 _Values = dict[int, torch.Tensor]
 

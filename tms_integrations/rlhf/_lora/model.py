@@ -3,73 +3,54 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tms_integrations._engines.client.protocol import Traits
 from tms_integrations._engines.wording import some_of
-from tms_integrations._torch import distributed
+from tms_integrations._torch import distributed, training
 from tms_integrations.rlhf import _adapters
 
 Pairs = list[tuple[str, torch.Tensor]]
 
-_BASE = ".base_layer."
 _FILE_PREFIX = "base_model.model."  # as in peft's files
 
 
-class CannotShareError(Exception):
-    """Its text is the reason."""
-
-
-class _Layer(NamedTuple):
-    """A layer's active adapters. They travel side by side, as one adapter of their total rank."""
-
-    adapters: list[str]
-    key: str  # the name of one of its tensors, given "A" or "B" and the adapter
-    key_in_file: str  # likewise, without the adapter
-
-
 class AdaptedModel:
-    """A look at a model as it is now. Only `adapter` reads values."""
+    """A look at a model as it is now. Every step takes two, so it avoids the slow `state_dict`."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self.layers = _adapters.layers_of(module)
-
-    @functools.cached_property
-    def _state(self) -> dict[str, torch.Tensor]:
-        return dict(distributed.checkpoint_tensors(self._module))
+        layers, self._others, self._prefix = _adapters.layers_of(module)
+        self.layers = {name.removeprefix(self._prefix): layer for name, layer in layers.items()}
+        for one in (*self._others.values(), *layers.values()) if layers else ():
+            if training.is_fsdp2(one):
+                one.reshard()  # type: ignore[operator]  # The root stays gathered after a forward.
 
     @functools.cached_property
     def base(self) -> dict[str, torch.Tensor]:
         """All but the adapters, under the checkpoint's names."""
+        modules = {f"{name}.".removeprefix(self._prefix): one for name, one in self._others.items()}
+        for name, layer in self.layers.items():
+            modules[f"{name}."] = distributed.unwrapped(layer.get_base_layer())
         return {
-            name.removeprefix(self.layers.prefix).replace(_BASE, "."): tensor
-            for name, tensor in self._state.items()
-            if _BASE in name or self.layers.owner_of(name) is None
+            f"{path}{name}".lstrip("."): tensor
+            for path, module in modules.items()
+            for name, tensor in distributed.own_state(module)
         }
 
-    @functools.cached_property
-    def obstacle(self) -> str | None:
-        """Why the base and `adapter` would not give the model's output, or None if they would."""
-        if not self.layers.by_name:
-            return "the weights have no LoRA adapter. Pass the model that peft has wrapped"
-        for name, layer in self.layers.by_name.items():
+    def obstacle_in(self, engines: Iterable[Traits]) -> str | None:
+        """Why the base and `adapter` would not give the model's output in all these engines."""
+        return self._own_obstacle() or next(filter(None, map(self._obstacle_in, engines)), None)
+
+    def _own_obstacle(self) -> str | None:
+        for name, layer in self.layers.items():
             if reason := _obstacle_of(layer):
-                return f"{name.removeprefix(self.layers.prefix)} {reason}"
+                return f"{name} {reason}"
         if not self._active:
             return "the model has no active adapter"
-        adapters = {id(one) for one in self.adapter_parameters()}
-        parameters = distributed.unwrapped(self._module).named_parameters()
-        trained = [
-            name for name, one in parameters if one.requires_grad and id(one) not in adapters
-        ]
+        trained = [name for name, tensor in self.base.items() if tensor.requires_grad]
         return f"the model also trains {some_of(trained)}" if trained else None
-
-    def obstacle_in(self, engines: Iterable[Traits]) -> str | None:
-        """Why one of the engines cannot serve the model through `adapter`, or None if all can."""
-        return self.obstacle or next(filter(None, map(self._obstacle_in, engines)), None)
 
     def _obstacle_in(self, traits: Traits) -> str | None:
         if traits.adapter_obstacle:
@@ -84,77 +65,82 @@ class AdaptedModel:
             return f"the engine has no LoRA layers for {some_of(missing)}"
         return None
 
-    def adapter_parameters(self) -> Iterator[torch.nn.Parameter]:
-        """Those of all the adapters, active or not."""
-        for layer in self.layers.by_name.values():
-            for name, child in layer.named_children():
-                if name != "base_layer":
-                    yield from child.parameters()
-
     def ties(self) -> dict[int, int]:
         """The id of the input embedding by that of the output's, where the config ties them.
 
         They can be two objects all the same, because accelerate's meta device unties them.
         """
         found = {}
-        for module in self._module.modules():
-            if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
-                get_head = getattr(module, "get_output_embeddings", lambda: None)
-                if (head := get_head()) is not None:
-                    found[id(head.weight)] = id(module.get_input_embeddings().weight)  # type: ignore[operator]
+        module: Any
+        for module in self._others.values():
+            tied = getattr(getattr(module, "config", None), "tie_word_embeddings", False)
+            if tied and (head := getattr(module, "get_output_embeddings", lambda: None)()):
+                found[id(head.weight)] = id(module.get_input_embeddings().weight)
         return found
 
     def active_tensors(self) -> Pairs:
         """What `adapter` needs, as the model holds it: perhaps sharded or paused."""
-        names = (
-            layer.key.format(half, adapter)
-            for layer in self._active.values()
-            for adapter in layer.adapters
-            for half in "AB"
-        )
-        return [(name, self._state[name]) for name in names]
+        return [
+            (f"{name}.lora_{half}.{adapter}", tensor)
+            for name, adapters in self._active.items()
+            for adapter in adapters
+            for half, tensor in zip("AB", _halves(self.layers[name], adapter), strict=True)
+        ]
 
     @torch.no_grad()
-    def adapter(self, values: Mapping[str, torch.Tensor]) -> Pairs:
-        """The tensors of an `Adapter`, in the base's dtype. `values` are the `active_tensors`."""
-        made = []
-        for name, (adapters, key, key_in_file) in self._active.items():
-            layer = self.layers.by_name[name]
-            scales = [0 if layer.disable_adapters else layer.scaling[one] for one in adapters]
-            rows = [values[key.format("A", one)] for one in adapters]
+    def adapter(self, values: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors of an `Adapter`, in the base's dtype. `values` are the `active_tensors`.
+
+        A layer's active adapters travel side by side, as one adapter of their total rank.
+        """
+        for name, adapters in self._active.items():
+            layer = self.layers[name]
+            rows = [values[f"{name}.lora_A.{one}"] for one in adapters]
             columns = [
-                values[key.format("B", one)] * scale
-                for one, scale in zip(adapters, scales, strict=True)
+                values[f"{name}.lora_B.{one}"]
+                * (0 if layer.disable_adapters else layer.scaling[one])
+                for one in adapters
             ]
             dtype = layer.get_base_layer().weight.dtype
-            made.append((key_in_file.format("A"), _joined(rows, 0, self._rank).to(dtype)))
-            made.append((key_in_file.format("B"), _joined(columns, 1, self._rank).to(dtype)))
-        return made
+            key = "lora_embedding_{}" if layer.lora_embedding_A else "lora_{}.weight"
+            for half, whole in zip("AB", self._joined(rows, columns), strict=True):
+                yield f"{_FILE_PREFIX}{name}.{key.format(half)}", whole.to(dtype)
+
+    def _joined(self, *halves: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """The rows of A and the columns of B, each filled up with zeros to the adapter's rank."""
+        for dim, parts in enumerate(halves):
+            shape = list(parts[0].shape)
+            shape[dim] = self._rank - sum(part.shape[dim] for part in parts)
+            if shape[dim]:
+                parts.append(parts[0].new_zeros(shape))
+            yield torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
     @functools.cached_property
-    def _active(self) -> dict[str, _Layer]:
-        found = {}
-        for name, layer in self.layers.by_name.items():
-            in_file = _FILE_PREFIX + name.removeprefix(self.layers.prefix)
-            stem, end = ("lora_embedding_", "") if layer.lora_embedding_A else ("lora_", ".weight")
-            if adapters := [one for one in layer.active_adapters if one in layer.r]:
-                key, key_in_file = f"{name}.{stem}{{}}.{{}}{end}", f"{in_file}.{stem}{{}}{end}"
-                found[name] = _Layer(adapters, key, key_in_file)
-        return found
+    def _active(self) -> dict[str, list[str]]:
+        """The active adapters of each layer that has any."""
+        found = {
+            name: [one for one in layer.active_adapters if one in layer.r]
+            for name, layer in self.layers.items()
+        }
+        return {name: adapters for name, adapters in found.items() if adapters}
 
     @functools.cached_property
     def _rank(self) -> int:
-        layers = self.layers.by_name
         return max(
-            sum(layers[name].r[one] for one in active.adapters)
-            for name, active in self._active.items()
+            sum(int(self.layers[name].r[one]) for one in adapters)
+            for name, adapters in self._active.items()
         )
+
+
+def _halves(layer: Any, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
+    if layer.lora_embedding_A:
+        return layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+    return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
 
 
 def _obstacle_of(layer: Any) -> str | None:
     lora = sys.modules["peft"].tuners.lora
-    kinds = type(layer).__mro__  # FSDP2 gives a layer a subclass of its own
-    if lora.Linear not in kinds and lora.Embedding not in kinds:
+    if not isinstance(layer, lora.Linear | lora.Embedding):
         return f"is no plain LoRA layer, but a {type(layer).__module__}.{type(layer).__name__}"
     if layer.merged:
         return "has its adapter merged"
@@ -164,12 +150,3 @@ def _obstacle_of(layer: Any) -> str | None:
         if layer.lora_bias.get(adapter):
             return "has lora_bias, and engines serve only plain LoRA"
     return None
-
-
-def _joined(parts: list[torch.Tensor], dim: int, rank: int) -> torch.Tensor:
-    """The parts side by side along `dim`, and zeros up to `rank`."""
-    shape = list(parts[0].shape)
-    shape[dim] = rank - sum(part.shape[dim] for part in parts)
-    if shape[dim]:
-        parts = [*parts, parts[0].new_zeros(shape)]
-    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]

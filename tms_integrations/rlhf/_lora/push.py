@@ -43,8 +43,8 @@ class AdapterPusher:
         if not isinstance(source, torch.nn.Module):
             return "the weights are no module. Pass the model that peft has wrapped"
         model = AdaptedModel(source)
-        if not model.layers.by_name:
-            return str(model.obstacle)
+        if not model.layers:
+            return "the weights have no LoRA adapter. Pass the model that peft has wrapped"
         live = Recipients(self._replicas, failures).live
         obstacle = _first(crew, model.obstacle_in([one.traits for one in live]))
         if obstacle is None:
@@ -124,6 +124,4 @@ def _first(crew: Crew, reason: str | None) -> str | None:
 def _adapter_of(model: AdaptedModel, crew: Crew) -> Pairs:
     with contextlib.closing(_memory.Uploader()) as uploader:
         pairs = _sharding.agreed(model.active_tensors(), {}, crew)
-        paused = _memory.any_paused()  # Uploaded values last only until the next are read.
-        values = _sources.readable(pairs, {}, uploader)
-        return model.adapter({name: one.clone() if paused else one for name, one in values})
+        return list(model.adapter(dict(_sources.readable(pairs, {}, uploader))))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tms_integrations import _memory
+from tms_integrations._base.log import logger
 from tms_integrations._engines.client.protocol import EngineError
 from tms_integrations._engines.client.questions import ask_about
 from tms_integrations._engines.digests import digests
@@ -17,7 +18,8 @@ from tms_integrations._torch.gpus import gpu_uuid
 from tms_integrations._torch.tensors import own_storage
 from tms_integrations.errors import MemorySaverError
 from tms_integrations.rlhf._lora import meta
-from tms_integrations.rlhf._lora.model import AdaptedModel, CannotShareError
+from tms_integrations.rlhf._lora.errors import CannotShareError
+from tms_integrations.rlhf._lora.model import AdaptedModel
 from tms_integrations.rlhf._replica import Replica
 
 
@@ -54,7 +56,7 @@ def _new_values(module: torch.nn.Module, replicas: Sequence[Replica]) -> tuple[_
         raise CannotShareError("the trainer's process has no GPU")
     model, tensors = AdaptedModel(module), _all_tensors(module)
     _require_plain(tensors)
-    if model.layers.by_name and (obstacle := model.obstacle_in(one.traits for one in replicas)):
+    if model.layers and (obstacle := model.obstacle_in(one.traits for one in replicas)):
         raise CannotShareError(f"a step could then push only the adapter, but {obstacle}")
     in_use = (one.device for one in tensors.values() if one.is_cuda)
     gpu = next(in_use, torch.device("cuda", torch.cuda.current_device()))
@@ -62,7 +64,8 @@ def _new_values(module: torch.nn.Module, replicas: Sequence[Replica]) -> tuple[_
     loaded = {id(tensor) for one in wanted for tensor in one.tensors.values()}
     offers = _offers_of_any(wanted, replicas)
     made = meta.computed_buffers(module, loaded)
-    made |= meta.new_adapters(module, model.layers.by_name.values())
+    adapters = meta.new_adapters(module, model.layers.values())
+    made |= adapters
 
     shared: _Changes = []
     others, different = [], []
@@ -82,6 +85,11 @@ def _new_values(module: torch.nn.Module, replicas: Sequence[Replica]) -> tuple[_
     for tensor in tensors.values():
         if id(tensor) in made or (tensor.is_cpu and id(tensor) not in loaded):
             others.append((tensor, made.get(id(tensor), tensor).detach().to(gpu)))
+    if adapters:
+        logger.warning(
+            "the adapter was on the meta device, so it starts from peft's first values. To go on "
+            "from a saved one, load it after share_weights()"
+        )
     return shared, others
 
 
