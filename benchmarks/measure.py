@@ -47,15 +47,15 @@ def free_gpu_bytes() -> int:
 
 
 @contextmanager
-def peak_growth(samples: list[float]) -> Iterator[None]:
-    """Appends the most that the process's resident memory rose inside the block."""
-    before = peak = resident_bytes()
+def peak_growth(samples: list[float], gauge: Callable[[], int] = resident_bytes) -> Iterator[None]:
+    """Appends the most that `gauge` rose inside the block."""
+    before = peak = gauge()
     done = threading.Event()
 
     def watch() -> None:
         nonlocal peak
         while not done.wait(0.02):
-            peak = max(peak, resident_bytes())
+            peak = max(peak, gauge())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -64,7 +64,7 @@ def peak_growth(samples: list[float]) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
-    samples.append(max(peak, resident_bytes()) - before)
+    samples.append(max(peak, gauge()) - before)
 
 
 def _wait_for_gpu() -> None:

@@ -38,7 +38,7 @@ BASELINE = "tensor by tensor"
 
 
 @contextmanager
-def running(name: str, size: str) -> Iterator[tuple[Any, str]]:
+def running(name: str, size: str, args: dict[str, Any] | None = None) -> Iterator[tuple[Any, str]]:
     """The engine, with dummy weights and a small KV cache, and its model's folder."""
     with tempfile.TemporaryDirectory() as folder:
         model = write_llama(Path(folder, "model"), size)
@@ -46,17 +46,16 @@ def running(name: str, size: str) -> Iterator[tuple[Any, str]]:
             os.environ.update(launch.sglang_environment(folder))
             import sglang
 
-            args = {"max_total_tokens": 2048}
-            with sglang.Engine(
-                model_path=model, load_format="dummy", **launch.SGLANG_ARGS | args
-            ) as engine:
+            args = launch.merged(launch.SGLANG_ARGS, {"max_total_tokens": 2048}, args)
+            with sglang.Engine(model_path=model, load_format="dummy", **args) as engine:
                 yield engine, model
         else:
             os.environ.update(launch.vllm_environment(), VLLM_ALLOW_INSECURE_SERIALIZATION="1")
             import vllm
 
             transfer = {"weight_transfer_config": {"backend": "ipc"}}
-            llm = vllm.LLM(model, load_format="dummy", **launch.VLLM_ARGS | transfer)
+            args = launch.merged(launch.VLLM_ARGS, transfer, args)
+            llm = vllm.LLM(model, load_format="dummy", **args)
             try:
                 yield llm, model
             finally:

@@ -64,6 +64,12 @@ print(",".join(path.stem for path in models.glob("*.py") if path.stem != "llama"
 """
 
 
+def merged(*arguments):
+    """An engine object's arguments. Later ones win, and None leaves an argument out."""
+    found = {name: value for each in arguments for name, value in (each or {}).items()}
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def sglang_environment(folder, python=sys.executable):
     """`folder` is an empty one, for this engine alone."""
     others = subprocess.check_output([python, "-c", _OTHER_ARCHITECTURES], text=True).strip()

@@ -47,13 +47,16 @@ def start(engine, python, model, size, folder, cache_bytes, env, **args):
     """A server with a KV cache of this size. It has yet to be waited for."""
     if size != "tiny":
         args["load_format"] = "dummy"
+    kind = SGLangServer if engine == "sglang" else VllmServer
+    return kind(model, folder, args | cache_arguments(engine, size, cache_bytes), env, python)
+
+
+def cache_arguments(engine, size, cache_bytes):
     if engine == "sglang":
         token_bytes = 2 * 2 * SHAPES[size]["num_hidden_layers"] * _kv_width(SHAPES[size])
-        args["max_total_tokens"] = cache_bytes // token_bytes
-        return SGLangServer(model, folder, args, env, python)
+        return {"max_total_tokens": cache_bytes // token_bytes}
     share = (weight_bytes(size) + cache_bytes + GIB) / only_gpu()[1]
-    args |= {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": round(share, 3)}
-    return VllmServer(model, folder, args, env, python)
+    return {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": round(share, 3)}
 
 
 def entry_of(server):

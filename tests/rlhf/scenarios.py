@@ -91,15 +91,15 @@ def assert_same(output, expected):
 
 
 @contextlib.contextmanager
-def start(setting, model, folder):
-    """Yields an engine, or a server."""
+def start(setting, model, folder, args=None):
+    """Yields an engine, or a server. `args` are further arguments for it."""
     os.environ.update(rigging.environment(folder, one_gpu=gpus.only_one()) | NCCL_ON_LOOPBACK)
     sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
     if setting in ("sglang_engine", "sglang_in_event_loop"):
         os.environ.update(launch.sglang_environment(folder))
         import sglang
 
-        with sglang.Engine(model_path=model, **launch.SGLANG_ARGS) as engine:
+        with sglang.Engine(model_path=model, **launch.merged(launch.SGLANG_ARGS, args)) as engine:
             yield engine
     elif setting in ("vllm_engine", "vllm_inline"):
         # Inline, the worker is in this process, and it reloads layer by layer, holding views.
@@ -108,24 +108,52 @@ def start(setting, model, folder):
         os.environ.update(inline if setting == "vllm_inline" else INSECURE)
         import vllm
 
-        llm = vllm.LLM(model, **launch.VLLM_ARGS | IPC)
+        llm = vllm.LLM(model, **launch.merged(launch.VLLM_ARGS, IPC, args))
         try:
             yield llm
         finally:
             llm.llm_engine.engine_core.shutdown()
     else:
+        args = SERVERS[setting] | (args or {})
         if setting.endswith("speculative"):
             write_llama(Path(folder, "draft"), seed=3)
         if setting.startswith("sglang"):
             rust = {"SGLANG_RUST_SERVER": "1"} if setting == "sglang_rust" else {}
-            server = servers.SGLangServer(model, folder, SERVERS[setting], rust)
+            server = servers.SGLangServer(model, folder, args, rust)
         else:
-            server = servers.VllmServer(model, folder, SERVERS[setting], INSECURE)
+            server = servers.VllmServer(model, folder, args, INSECURE)
         with contextlib.closing(server):
             try:
                 yield server.wait()
             finally:
                 print(server.log()[-20000:])
+
+
+def connect(engine, **options):
+    options |= {"bucket_size": BUCKET, "timeout": 60}
+    if isinstance(engine, servers.Server):
+        return Rollout(engine.url, api_key=engine.api_key, **options)
+    return Rollout(engine, **options)
+
+
+def run_checks(checks, only, recover):
+    """Runs the methods whose names start with "check_" and hold one of `only`, in their order.
+
+    `recover` follows a failure, so that it causes no other. Returns whether any check failed.
+    """
+    failed = []
+    for name in (name for name in vars(type(checks)) if name.startswith("check_")):
+        if any(part in name for part in only):
+            try:
+                getattr(checks, name)()
+                progress(f"{name} passed")
+                continue
+            except (Exception, pytest.fail.Exception):
+                progress(f"{name} FAILED\n{traceback.format_exc()}")
+            failed.append(name)
+            recover()
+    print(f"failed: {failed}" if failed else "all scenarios passed", flush=True)
+    return bool(failed)
 
 
 class Scenarios:
@@ -143,10 +171,7 @@ class Scenarios:
         assert self.outputs[0] != self.outputs[1]
 
     def connect(self, **options):
-        options |= {"bucket_size": BUCKET, "timeout": 60}
-        if self.is_server:
-            return Rollout(self.engine.url, api_key=self.engine.api_key, **options)
-        return Rollout(self.engine, **options)
+        return connect(self.engine, **options)
 
     def output(self):
         return self.rollout.generate([PROMPT], max_new_tokens=8, temperature=0, ignore_eos=True)
@@ -480,24 +505,12 @@ def main(setting, folder, *only):
     logging.basicConfig()
     logging.getLogger("tms_integrations").setLevel(logging.INFO)
     model = write_llama(Path(folder, "model"))
-    failed = []
     with start(setting, model, folder) as engine:
         progress(f"{setting} is up")
         if setting == "sglang_pipeline" and metadata.version("sglang").startswith("0."):
             return expect_a_refusal(engine)
         scenarios = Scenarios(engine, setting, model, folder)
-        for name in (name for name in vars(Scenarios) if name.startswith("check_")):
-            if not any(part in name for part in only):
-                continue
-            try:
-                getattr(scenarios, name)()
-                progress(f"{name} passed")
-            except (Exception, pytest.fail.Exception):
-                progress(f"{name} FAILED\n{traceback.format_exc()}")
-                failed.append(name)
-                scenarios.step(scenarios.weights[0])  # so that this failure causes no other
-    print(f"failed: {failed}" if failed else "all scenarios passed", flush=True)
-    return bool(failed)
+        return run_checks(scenarios, only, lambda: scenarios.step(scenarios.weights[0]))
 
 
 async def main_in_event_loop(*arguments):

@@ -12,6 +12,7 @@ import pytest
 
 from tests.conftest import ROOT, python_environment
 from tests.engines import launch
+from tests.rlhf import lora_scenario
 from tests.rlhf.scenarios import SETTINGS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
@@ -53,6 +54,17 @@ def test_scenarios(setting, tmp_path):
 @pytest.mark.parametrize("setting", marked(TWO_RANKS))
 def test_multi_rank_scenarios(setting, tmp_path):
     assert passes("scenarios", setting, tmp_path)
+
+
+@pytest.mark.parametrize("setting", marked(lora_scenario.SETTINGS))
+def test_lora(setting, tmp_path):
+    assert passes("lora_scenario", setting, tmp_path)
+
+
+@pytest.mark.exclusive
+@pytest.mark.parametrize("setting", marked(lora_scenario.LARGE))
+def test_lora_on_a_32b_model_within_80_gb(setting, tmp_path):
+    assert passes("lora_scenario", setting, tmp_path)
 
 
 @pytest.mark.parametrize("engine", marked(ENGINES))
