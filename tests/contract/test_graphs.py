@@ -1,5 +1,7 @@
 """Captured graphs with pausable memory. They only copy, which also works over the fake driver."""
 
+import os
+
 import pytest
 import torch
 
@@ -189,6 +191,15 @@ def test_nccl_graph_registration_is_off_unless_the_user_chose(run_python, given,
         print(os.environ["NCCL_GRAPH_REGISTER"])
     """
     assert run_python(code, {"NCCL_GRAPH_REGISTER": given}).stdout.strip() == expected
+
+
+def test_nccl_graph_registration_is_off_for_a_plain_graph_too(saver, tag, monkeypatch):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
+    tensor, source = place(saver, tag, "cuda", noise(100)), noise(100).cuda()
+    assert "NCCL_GRAPH_REGISTER" not in os.environ
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tensor.copy_(source)
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
 
 
 @pytest.mark.gpu

@@ -1,22 +1,16 @@
 """Captures CUDA graphs into pausable memory."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tms_integrations._base import arguments
-from tms_integrations._memory import checks, claims, graph_pools, regions, routes
+from tms_integrations._memory import checks, claims, graph_pools, regions, routes, watch
 from tms_integrations._native import registry
 from tms_integrations._torch import modes
 from tms_integrations._torch.allocator import PoolId
-
-
-def _forbid_nccl_registration() -> None:
-    """NCCL would hold on to a graph's physical memory, and use it after we have replaced it."""
-    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def _handle(pool: Any) -> PoolId | None:
@@ -50,7 +44,7 @@ def graph_pool(tag: str) -> PoolId:
     """The handle of the tag's shared graph pool."""
     device = checks.device_number("cuda")
     registry.tag_id(tag)
-    _forbid_nccl_registration()
+    watch.forbid_nccl_registration()
     regions.make_ready(device)
     _start_cublas(device, None)
     return graph_pools.shared_handle(tag, device)
@@ -68,7 +62,6 @@ def capture(
     zone = registry.zone(tag, "graph")
     checks.require_no_capture("begin a capture")
     checks.device_number("cuda")
-    _forbid_nccl_registration()
     stream = torch.cuda.graph(graph, stream=stream).capture_stream
     assert stream is not None
     device = stream.device_index

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from tms_integrations._base.log import logger, warn_once
 from tms_integrations._base.objects import instances_of
 from tms_integrations._memory import graph_pools, interrupts, pools, reclaim, routes
 from tms_integrations._memory.sharing import sending
-from tms_integrations._native import abi, preload, shim
+from tms_integrations._native import abi, preload, registry, shim
 from tms_integrations._torch import allocator, patches
 from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError
@@ -121,9 +122,16 @@ def _pool_meant(device: int, pool: allocator.PoolId) -> allocator.PoolId:
     return graph_pools.id_in_capture((pool[0], pool[1]), device)
 
 
+def forbid_nccl_registration() -> None:
+    """NCCL would map a captured collective's tensors into other ranks, which a resume misses."""
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
 def _begin_capture(
     original: _Original, graph: Any, pool: Any = None, *args: Any, **kw: Any
 ) -> None:
+    if registry.tag_names():
+        forbid_nccl_registration()
     device, handle = torch.cuda.current_device(), getattr(pool, "id", pool)
     if handle is None or handle == (0, 0):
         pool = handle = torch.cuda.graph_pool_handle()  # so that `_end_capture` knows its id
