@@ -211,6 +211,8 @@ tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count
       [&] { upload(registry::tag(tag), {chunks, chunks + count}, destination, staging); });
 }
 
+void tmsi_set_exports(int32_t wanted) { set_cuda_exports(wanted); }
+
 tmsi_status tmsi_hold(const tmsi_range* ranges, size_t count, tmsi_range* windows) {
   return unless_forked([&] { exports::hold(ranges, count, windows); });
 }

@@ -119,8 +119,7 @@ class TorchMemorySaver:
         """Allocate ordinary memory, whatever region is open or tag is paused.
 
         Returns:
-            A context manager. This thread's tensors inside it belong to no tag, so CUDA IPC can
-            export them.
+            A context manager. This thread's tensors inside it belong to no tag.
         """
         with _memory.disable():
             yield

@@ -95,6 +95,7 @@ DISK_DIR: Option[Path | None] = Option(
 PROGRESS = _switch("TMS_PROGRESS", True, "show a bar on a terminal for transfers over a second")
 GUARD = _switch("TMS_GUARD", False, "raise on any operation on a paused tensor")
 POISON = _switch("TMS_POISON", False, "fill contents that were not kept with NaN at resume")
+SHARING = _switch("TMS_SHARING", True, "make GPU memory that other processes can map")
 
 PLUGIN = _switch("TMS_PLUGIN", True, "let the engine plugins take effect")
 BACKUP: Option[Literal["host", "disk"]] = Option(

@@ -23,8 +23,7 @@ int nearest_numa_node(CUdevice device) {
   return node;
 }
 
-// Whether a GPU's memory can be exported. Some platforms, such as WSL, claim so and then refuse.
-enum class Exports { kClaimed, kWork, kRefused };
+std::atomic<bool> exports_wanted{true};
 
 class CudaMemory final : public Memory {
  public:
@@ -42,10 +41,8 @@ class CudaMemory final : public Memory {
     properties_.location.id = ordinal;
     properties_.allocFlags.gpuDirectRDMACapable =
         device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
-    if (!device_attribute(ordinal,
-                          CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
-      exports_ = Exports::kRefused;
-    }
+    claims_exports_ =
+        device_attribute(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
     size_t page = 0;
     TMSI_CALL(MemGetAllocationGranularity, &page, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (page == 0 || kChunk % page != 0) {
@@ -66,19 +63,15 @@ class CudaMemory final : public Memory {
   Handle create(size_t size) override {
     CUmemGenericAllocationHandle handle = 0;
     const ContextScope scope(context_);
-    if (exports_ != Exports::kRefused) {
+    if (claims_exports_ && exports_wanted) {
       CUmemAllocationProp exportable = properties_;
       exportable.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
       const CUresult result = driver().MemCreate(&handle, size, &exportable, 0);
-      if (result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY ||
-          exports_ == Exports::kWork) {
-        check(result, "cuMemCreate");
-        exports_ = Exports::kWork;
-        return handle;
-      }
+      if (result == CUDA_SUCCESS) return handle;
+      if (result == CUDA_ERROR_OUT_OF_MEMORY) check(result, "cuMemCreate");
     }
+    // A platform may claim the handle type and then refuse it. That must not stop an allocation.
     TMSI_CALL(MemCreate, &handle, size, &properties_, 0);
-    exports_ = Exports::kRefused;
     return handle;
   }
   Handle create_in_host(size_t size) override {
@@ -117,14 +110,16 @@ class CudaMemory final : public Memory {
   }
 
   int export_descriptor(Handle handle) override {
-    if (exports_ == Exports::kRefused) {
-      throw Error(TMSI_NOT_SHAREABLE, "the driver of " + name_ +
-                                          " cannot export memory that can be paused. Share a copy "
-                                          "that was made inside disable()");
-    }
+    const ContextScope scope(context_);
     int descriptor = -1;
-    TMSI_ON_DEVICE(MemExportToShareableHandle, &descriptor, handle,
-                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    const CUresult result = driver().MemExportToShareableHandle(
+        &descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_NOT_SUPPORTED) {
+      throw Error(TMSI_NOT_SHAREABLE, "the driver of " + name_ +
+                                          " cannot export this memory. Share a copy that was made "
+                                          "inside disable()");
+    }
+    check(result, "cuMemExportToShareableHandle");
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     return descriptor;
   }
@@ -158,12 +153,14 @@ class CudaMemory final : public Memory {
   const std::string name_;
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
-  std::atomic<Exports> exports_{Exports::kClaimed};
+  bool claims_exports_ = false;
   std::optional<CudaMappings> mappings_;
   int numa_node_ = -1;
 };
 
 }  // namespace
+
+void set_cuda_exports(bool wanted) { exports_wanted = wanted; }
 
 Device make_cuda_device(int ordinal) {
   auto memory = std::make_unique<CudaMemory>(ordinal);

@@ -28,5 +28,6 @@ struct Device {
 
 Device make_cpu_device();
 Device make_cuda_device(int ordinal);
+void set_cuda_exports(bool wanted);
 
 }  // namespace tmsi

@@ -149,6 +149,9 @@ TMSI_API void tmsi_backup_end_lease(void* lease);
 TMSI_API tmsi_status tmsi_backup_upload(int32_t tag, const uint64_t* chunks, size_t count,
                                         uint64_t destination, uint64_t staging);
 
+/* Whether the slabs that are made from now on can be exported. At first they can. */
+TMSI_API void tmsi_set_exports(int32_t wanted);
+
 /* Sharing, in the owner. A window is the run of whole slabs under a range. From tmsi_hold until
  * tmsi_let_go its slabs are not paused, moved or freed. tmsi_export makes a descriptor for each
  * slab of as many whole windows as fit in TMSI_MAX_EXPORTS, and the caller closes them. */

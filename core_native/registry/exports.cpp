@@ -17,7 +17,8 @@ struct HeldWindow : registry::LocatedSpan {
 
 tmsi_range hold_one(tmsi_range range) {
   const registry::Located found(range);
-  if (found.tag->paused) throw Error(TMSI_NOT_SHAREABLE, "tag '" + found.tag->name + "' is paused");
+  if (found.span->paused)
+    throw Error(TMSI_NOT_SHAREABLE, "tag '" + found.tag->name + "' is paused");
   return found.span->hold(range);
 }
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.multiprocessing import reductions
 
+from tests.compat import launch
 from tests.contract.remote import RemoteError
 from tests.support import MiB, holds, noise, place, settle
 from tms_integrations import MemorySaverError, PausedMemoryError, _memory
@@ -126,14 +127,48 @@ def test_ordinary_tensors_still_go_by_cuda_ipc(saver, tag, remote):
     remote.run("del ordinary, again")
 
 
-def test_a_cpu_tensor_leaves_its_tag_with_a_warning_unless_it_is_paused(saver, tag, warned):
+def test_a_cpu_tensor_leaves_its_tag_with_a_warning_unless_it_is_paused(saver, tag, remote, warned):
     tensor = place(saver, tag, "cpu", noise(MiB))
     saver.pause(tag)
     with pytest.raises(PausedMemoryError, match=tag):
-        tensor.share_memory_()
+        remote.run(tensor=tensor)
     saver.resume(tag)
-    assert holds(tensor.share_memory_(), noise(MiB))
+    remote.run("assert holds(tensor, noise(MiB)); tensor.copy_(noise(MiB, 1))", tensor=tensor)
+    assert holds(tensor, noise(MiB, 1))
     assert any(f"leaves its tag '{tag}'" in warning for warning in warned())
+
+
+@cuda
+@pytest.mark.parametrize("package", ["tms_integrations", "torch_memory_saver"])
+def test_whole_process_mode_sends_before_the_savers_first_call(run_python, package):
+    code = f"""
+        import pickle, pytest, torch
+        from multiprocessing.reduction import ForkingPickler
+        from {package} import torch_memory_saver as saver
+        from tests.support import MiB, holds, noise
+        from tms_integrations import MemorySaverError
+
+        def held_elsewhere(tensor):
+            from tms_integrations._memory.sharing import holder, sending
+
+            handle = torch.multiprocessing.reductions.reduce_tensor(tensor)[1][7]
+            return holder.open_storages([sending._read(handle).offer])
+
+        tensor = noise(MiB).cuda()
+        assert pickle.loads(ForkingPickler.dumps(tensor)).data_ptr() == tensor.data_ptr()
+        held = held_elsewhere(tensor)
+        with pytest.raises(MemorySaverError, match="holds 1.00 MiB of tag 'default'"):
+            saver.pause()
+        del held
+        saver.pause()
+        [newer] = held_elsewhere(noise(MiB, 1).cuda())
+        assert holds(tensor.new_empty(0).set_(newer), noise(MiB, 1))
+        saver.resume()
+        assert holds(tensor, noise(MiB))
+    """
+    overlay = package == "torch_memory_saver"
+    variables = launch.overlay_variables(preload=True) if overlay else launch.hook_variables()
+    run_python(code, variables | launch.WHOLE_PROCESS)
 
 
 def test_importing_the_package_patches_nothing(remote):

@@ -13,7 +13,7 @@ import torch
 from tests import fake_cuda
 from tests.faults import injectors
 from tests.support import CHUNK, holds, is_mapped, noise, open_files, place, settle, weights, zeros
-from tms_integrations import MemorySaverError
+from tms_integrations import MemorySaverError, _memory
 from tms_integrations._native import registry
 
 # These surround every other call. The C++ tests fail each of them; here a sample is enough.
@@ -189,3 +189,34 @@ def test_each_driver_call_of_a_compaction(saver, tag, neighbour, function, full)
         if not fired():
             break
     assert nth > 1 and saver.stats()[tag].device_bytes == 6 * CHUNK
+
+
+@pytest.mark.fake
+def test_each_driver_call_and_heap_allocation_of_sharing(saver, tag, fake):
+    """This process is both the owner and the holder, so both sides' calls fail."""
+    data = [MIXED, SMALL]
+    tensors = [place(saver, tag, "cuda", one) for one in data]
+    offers = _memory.export_tensors(tensors)
+
+    def resources():
+        assert not _memory.shares_anything()
+        return len(open_files()), fake.resources()
+
+    def share():
+        assert all(map(holds, _memory.import_tensors(offers), data))
+
+    share()
+    before = resources()
+    failures = [
+        functools.partial(injectors.driver_call, "", error)
+        for error in (fake_cuda.UNKNOWN_ERROR, fake_cuda.OUT_OF_MEMORY)
+    ]
+    for injector in *failures, injectors.heap_allocation:
+        for nth in itertools.count(1):
+            with injector(nth) as fired, contextlib.suppress(MemorySaverError):
+                share()
+            assert resources() == before
+            if not fired():
+                break
+        assert nth > 10
+    saver.pause(tag)

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.offload.training import Model, with_known_state
 from tests.support import GiB, MiB, holds, is_mapped, noise, place, settle
-from tms_integrations import BackupError, OutOfMemoryError, PausedMemoryError, offload
+from tms_integrations import BackupError, OutOfMemoryError, PausedMemoryError, _memory, offload
 
 
 def on(device, data):
@@ -199,3 +199,29 @@ def test_a_workspace_in_a_large_segment_does_not_hold_it(run_python, expandable)
         assert holds(tensor, noise(8 * MiB))
     """
     run_python(code, {"PYTORCH_ALLOC_CONF": f"expandable_segments:{expandable}"})
+
+
+@pytest.mark.cuda
+def test_another_processs_weights_are_left_alone(saver, new_tag, tag, warned):
+    owned = place(saver, new_tag(), "cuda", noise(8 * MiB))
+    model = nn.Module()
+    [base] = _memory.import_tensors(_memory.export_tensors([owned]))
+    model.base, model.adapter = nn.Parameter(base, False), on("cuda", noise(1000))
+    trainer = offload(model, tag=tag)
+    trainer.pause()
+    assert type(model.base) is nn.Parameter and model.base.data_ptr() == base.data_ptr()
+    assert holds(model.base, noise(8 * MiB)) and not is_mapped(model.adapter)
+    assert saver.stats()[tag].size_bytes < 8 * MiB and not warned()
+    trainer.resume()
+    assert holds(model.adapter, noise(1000))
+
+
+@pytest.mark.cuda
+def test_a_tensor_that_another_process_holds_is_not_moved(saver, new_tag, tag, warned):
+    owned = place(saver, new_tag(), "cuda", noise(MiB))
+    address, held = owned.data_ptr(), _memory.import_tensors(_memory.export_tensors([owned]))
+    trainer = offload(owned, tag=tag)
+    assert owned.data_ptr() == address and "tensor 0: it is shared" in warned()[0]
+    held.clear()
+    trainer.pause()
+    assert not is_mapped(owned)

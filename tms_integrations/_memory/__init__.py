@@ -14,7 +14,7 @@ from tms_integrations._memory.publishing import publish
 from tms_integrations._memory.reclaim import trim
 from tms_integrations._memory.regions import disable, process_choices, region
 from tms_integrations._memory.sharing.holder import is_imported, shares_anything
-from tms_integrations._memory.sharing.owner import Holder, holders, require_unheld
+from tms_integrations._memory.sharing.owner import Holder, holders, is_shared, require_unheld
 from tms_integrations._memory.sharing.sending import receive_handle
 from tms_integrations._memory.sharing.tensors import TensorOffer, export_tensors, import_tensors
 from tms_integrations._memory.tags import (

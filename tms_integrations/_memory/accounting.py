@@ -30,11 +30,13 @@ def stats(largest: int = 0) -> Stats:
 
 
 def _sharing_notes() -> list[str]:
-    held = [f"Shared: {one}, which cannot be paused meanwhile." for one in owner.holders()]
-    return held + [
-        f"Shared: this process holds {format_bytes(nbytes)} of process {pid}, which counts them."
-        for pid, nbytes in holder.imported_bytes().items()
+    imported = holder.imported_bytes().items()
+    notes = [
+        *(f"{one}, which cannot be paused meanwhile" for one in owner.holders()),
+        *owner.kept_by_orphans(),
+        *(f"this process holds {format_bytes(size)} of process {pid}" for pid, size in imported),
     ]
+    return [f"Shared: {note}." for note in notes]
 
 
 def _tag_stats(tag: str, raw: abi.TagBytes) -> TagStats:

@@ -99,6 +99,8 @@ def _pausing(plan: Plan) -> Iterator[Plan]:
         holder.let_go_of_dead()  # this process may be a holder of its own memory
         owner.require_unheld(wanted)
         yield wanted
+    for note in owner.kept_by_orphans(wanted):
+        logger.warning("%s", note)
 
 
 @never_compiled

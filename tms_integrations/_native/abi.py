@@ -77,6 +77,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "backup_view": (c_int32, c_uint64, c_size_t, _OUT, _OUT),
     "backup_end_lease": (None, c_void_p),
     "backup_upload": (c_int32, c_int32, c_void_p, c_size_t, c_uint64, c_uint64),
+    "set_exports": (None, c_int32),
     "hold": (c_int32, POINTER(Range), c_size_t, POINTER(Range)),
     "let_go": (c_int32, POINTER(Range), c_size_t),
     "export": (c_int32, POINTER(Range), c_size_t, POINTER(c_int32), POINTER(c_uint64), _OUT),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tms_integrations import settings
 from tms_integrations._base.log import logger
 from tms_integrations._native import abi, paths
 
@@ -37,6 +38,7 @@ def core() -> ctypes.CDLL:
         with contextlib.suppress(OSError):  # NVRTC's own error will say what is wrong
             ctypes.CDLL(dependency)
     library.tmsi_set_nvrtc(os.fsencode(nvrtc))
+    library.tmsi_set_exports(settings.SHARING.get())
     return library
 
 

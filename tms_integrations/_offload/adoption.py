@@ -82,6 +82,8 @@ def _obstacle(name: str, storage: Storage) -> str | None:
         return f"it is offloaded under {other!r}"
     if segment := _memory.segment_at(storage.data_ptr()):
         _memory.require_active(segment.tag, f"adopt {name}")
+        if _memory.is_shared(storage):
+            return f"it is shared with another process, and stays in the tag {segment.tag!r}"
     if storage.device.type == "cpu" and (storage.is_shared() or _is_pinned(storage)):
         return "it is in shared or pinned memory"
     return None

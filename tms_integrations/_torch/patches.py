@@ -60,6 +60,16 @@ def around_captures(begin: Hook, end: Hook, register_generator: Hook) -> None:
     _wrap(graph, "register_generator_state", register_generator)
 
 
+def after_capture_blocks(call: Callable[[], None]) -> None:
+    """`call` follows each `torch.cuda.graph` block, and all hooks around its capture."""
+
+    def leave(original: Hook, *args: Any) -> None:
+        original(*args)
+        call()
+
+    _wrap(torch.cuda.graph, "__exit__", leave)
+
+
 def around_cuda_sharing(send: Hook, receive: Hook, receive_again: Hook) -> None:
     """`send` gets a storage, and `receive` what that returned. See `ipc.share_result`.
 

@@ -33,6 +33,8 @@ CUresult cuCheckpointProcessLock(int pid, CUcheckpointLockArgs*) {
 }
 
 CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs*) {
+  Locked locked;
+  if (shares_memory()) return CUDA_ERROR_NOT_SUPPORTED;  // as with drivers before 610
   return change_state(__func__, pid, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_CHECKPOINTED);
 }
 

@@ -131,6 +131,9 @@ CUresult show_pages(CUdeviceptr address, const Mapping& mapping);
 bool is_read_only(CUdeviceptr address);
 bool kernel_can_reach(int device, CUdeviceptr address, size_t size);
 
+// sharing.cpp
+bool shares_memory();
+
 // streams.cpp
 CUresult submit(CUstream stream, Work work);
 CUresult submit_and_wait(CUstream stream, Work work);

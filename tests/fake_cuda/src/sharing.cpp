@@ -37,6 +37,12 @@ CUresult move_to_file(Physical& memory) {
 
 }  // namespace
 
+bool fake::shares_memory() {
+  return std::any_of(machine().handles.begin(), machine().handles.end(), [](const auto& entry) {
+    return entry.second->imported || entry.second->file >= 0;
+  });
+}
+
 size_t Device::in_use() {
   for (auto entry = lingering.begin(); entry != lingering.end();) {
     if (flock(entry->first, LOCK_EX | LOCK_NB) != 0) {
@@ -73,7 +79,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
   Locked locked;
   const int file = static_cast<int>(reinterpret_cast<intptr_t>(descriptor));
   struct stat status;
-  if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || fstat(file, &status) != 0) {
+  if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || fstat(file, &status) != 0 ||
+      fcntl(file, F_GET_SEALS) < 0) {  // only memory files have seals
     return CUDA_ERROR_INVALID_VALUE;
   }
   const size_t device = static_cast<size_t>(status.st_size) % kGranularity;

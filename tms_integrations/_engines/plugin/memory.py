@@ -21,6 +21,7 @@ from tms_integrations._engines.plugin.weights import Parameters, WeightState, de
 from tms_integrations._native import checkpoint
 from tms_integrations._neighbours import this_process
 from tms_integrations._torch.gpus import gpu_uuid
+from tms_integrations.errors import MemorySaverError
 
 KV_CACHE = "kv_cache"  # Both engines have this tag too.
 _CONTEXT_BYTES = 1 << 30  # a generous guess, for where NVML does not know this process
@@ -145,6 +146,8 @@ class EngineMemory:
         """
         self.report(quick=True)
         gc.collect()  # A later collection could free a graph or an event, which is a CUDA call.
+        if _memory.shares_anything():
+            raise MemorySaverError("it is needed while memory is shared with another process")
         checkpoint.release()
         self._logger.info("tms-integrations released the CUDA context")
 

@@ -16,10 +16,13 @@ ITEMS_PER_MESSAGE = 256
 _MESSAGE_BYTES = 1 << 16  # which is over 200 for each item
 _TIMEOUT_SECONDS = 120
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_EXTRA_BYTES = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(abi.MAX_EXPORTS * 4)
 
 
 def _new_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    fresh = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    fresh.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    return fresh
 
 
 def _address(owner: str) -> str:
@@ -39,13 +42,22 @@ class Channel:
     """One end of a connection to a process of the same user. Every failure is an OSError."""
 
     def __init__(self, connected: socket.socket) -> None:
-        raw = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self.pid, user, _ = _CREDENTIALS.unpack(raw)
-        if user != os.geteuid():
-            connected.close()
-            raise PermissionError(f"it belongs to user {user}, and this one to {os.geteuid()}")
-        connected.settimeout(_TIMEOUT_SECONDS)
         self.socket = connected
+        connected.settimeout(_TIMEOUT_SECONDS)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        try:
+            self._check_peer(
+                connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            )
+        except OSError:
+            connected.close()
+            raise
+
+    def _check_peer(self, credentials: bytes) -> None:
+        """Each message is checked too, because in some sandboxes SO_PEERCRED names the caller."""
+        self.pid, user, _ = _CREDENTIALS.unpack(credentials)
+        if user not in os.getresuid():
+            raise PermissionError(f"it belongs to user {user}, and this one to {os.geteuid()}")
 
     @classmethod
     def connect(cls, owner: str) -> "Channel":
@@ -64,14 +76,19 @@ class Channel:
 
     def receive(self) -> tuple[Message, list[int]]:
         """The caller closes the descriptors. Some are missing if this process has too many open."""
-        descriptors = array.array("i")
-        room = socket.CMSG_SPACE(abi.MAX_EXPORTS * descriptors.itemsize)
-        data, rights, *_ = self.socket.recvmsg(_MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        data, extras, *_ = self.socket.recvmsg(
+            _MESSAGE_BYTES, _EXTRA_BYTES, socket.MSG_CMSG_CLOEXEC
+        )
         if not data:
             raise ConnectionResetError("it has ended")
-        for *_, raw in rights:
-            descriptors.frombytes(raw)
-        return json.loads(data), descriptors.tolist()
+        by_kind = {kind: raw for _, kind, raw in extras}
+        descriptors = array.array("i", by_kind.get(socket.SCM_RIGHTS, b"")).tolist()
+        try:
+            self._check_peer(by_kind[socket.SCM_CREDENTIALS])
+            return json.loads(data), descriptors
+        except BaseException:
+            close_all(descriptors)
+            raise
 
 
 def close_all(descriptors: Iterable[int]) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -19,6 +18,7 @@ from tms_integrations._memory.sharing import channel, owner
 from tms_integrations._memory.sharing.channel import Channel
 from tms_integrations._memory.sharing.offers import StorageOffer
 from tms_integrations._native import sharing as native
+from tms_integrations._neighbours import this_process
 from tms_integrations._torch.gpus import gpu_uuid
 from tms_integrations._torch.tensors import storage_at
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
@@ -49,14 +49,18 @@ class _Connection:
 
     def __init__(self, offer: StorageOffer) -> None:
         self._channel = Channel.connect(offer["owner"])
+        self._pid = offer["pid"]
         self.holds: set[_Hold] = set()
         self._addresses: dict[_Window, int] = {}  # in this process
         self._users: defaultdict[_Window, set[_Hold]] = defaultdict(set)
+        far_end, self._lifeline = os.pipe()  # forked children keep it, as they keep the memory
+        self.tell("hello", this_process().entry.name, descriptors=[far_end])
+        os.close(far_end)
 
-    def tell(self, verb: str, *arguments: Any) -> None:
+    def tell(self, verb: str, *arguments: Any, descriptors: Sequence[int] = ()) -> None:
         """An owner that has ended needs no telling."""
         with contextlib.suppress(OSError):
-            self._channel.send({"verb": verb, "arguments": arguments})
+            self._channel.send({"verb": verb, "arguments": arguments}, descriptors)
 
     @contextlib.contextmanager
     def ask(self, verb: str, *arguments: Any) -> Iterator[tuple[Any, list[int]]]:
@@ -70,7 +74,7 @@ class _Connection:
                     continue
                 if "error" in reply:
                     kind = PausedMemoryError if reply["paused"] else MemorySaverError
-                    raise kind(f"process {self._channel.pid} answered: {reply['error']}")
+                    raise kind(f"process {self._pid} answered: {reply['error']}")
                 yield reply["result"], descriptors
                 return
             finally:
@@ -82,7 +86,7 @@ class _Connection:
         storages = [
             [h.number, h.offer["number"], h.offer["address"], h.offer["nbytes"]] for h in holds
         ]
-        with self.ask("hold", os.path.basename(sys.argv[0]) or "python", storages) as (windows, _):
+        with self.ask("hold", storages) as (windows, _):
             missing = {}
             for hold, (address, size) in zip(holds, windows, strict=True):
                 hold.window = window = _Window(address, size, hold.offer["writable"])
@@ -122,8 +126,12 @@ class _Connection:
         self.tell("let_go", [hold.number])
         self.holds.discard(hold)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         self._channel.socket.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        os.close(self._lifeline)
 
 
 _connections: dict[str, _Connection] = {}  # by owner
@@ -208,7 +216,7 @@ def let_go_of_dead() -> None:
     """Unmap what no storage uses, and tell the owners.
 
     A storage can die at any moment. If the lock is taken, whoever has it does this afterwards.
-    During a capture, which a wait for the device would invalidate, it is left for the next call.
+    During a capture, which a wait for the device would invalidate, it is left until the end.
     """
     while not interrupts.holds(_lock):
         try:
@@ -283,7 +291,7 @@ def shares_anything() -> bool:
 def _forget_in_child() -> None:
     """A child that kept the connections open would keep the holds after its parent has died."""
     for connection in _connections.values():
-        connection.close()
+        connection.hang_up()
     for record in _connections, _storages, _ended:
         record.clear()
     _lock.release()

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
+from tms_integrations import settings
 from tms_integrations._memory import tags
 from tms_integrations._native import registry
 from tms_integrations._torch.gpus import gpu_uuid
@@ -32,8 +33,7 @@ class Offered(NamedTuple):
 
 
 _counter = itertools.count(1)
-_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]]
-_numbers = weakref.WeakKeyDictionary()  # with each storage's tag
+_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 # Storages that were sent and have not arrived, by ticket. Their senders may have deleted them.
 in_flight: dict[int, torch.UntypedStorage] = {}
@@ -44,15 +44,26 @@ def own_name() -> str:
     return _names.setdefault(os.getpid(), secrets.token_hex(16))
 
 
-def make(storage: torch.UntypedStorage, writable: bool) -> StorageOffer:
-    if not storage.is_cuda:
-        raise ValueError(f"only GPU memory can be shared, and this tensor is on {storage.device}")
+def _active_segment(storage: torch.UntypedStorage) -> registry.Segment:
     segment = registry.segment_at(storage.data_ptr())
     if segment is None:
         raise ValueError("this tensor was not allocated in a region, so it cannot be shared")
-    tags.require_active(segment.tag, "send a tensor to another process")
-    number = _numbers[storage][0] if storage in _numbers else next(_counter)
-    _numbers[storage], _storages[number] = (number, segment.tag), storage
+    if segment.paused:  # in whole-process mode, a paused tag can have newer memory that is not
+        tags.require_active(segment.tag, "send a tensor to another process")
+    return segment
+
+
+def make(storage: torch.UntypedStorage, writable: bool) -> StorageOffer:
+    if not storage.is_cuda:
+        raise ValueError(f"only GPU memory can be shared, and this tensor is on {storage.device}")
+    segment = _active_segment(storage)
+    if not settings.SHARING.get():
+        raise MemorySaverError(
+            f"cannot share a tensor of tag {segment.tag!r}, because {settings.SHARING.variable} "
+            "is off. Unset it, or send a copy that was made inside disable()"
+        )
+    number = _numbers.setdefault(storage, next(_counter))
+    _storages[number] = storage
     return StorageOffer(
         owner=own_name(),
         pid=os.getpid(),
@@ -69,9 +80,11 @@ def find(number: int, address: int, nbytes: int) -> Offered:
     storage = _storages.get(number)
     if storage is None or (storage.data_ptr(), storage.nbytes()) != (address, nbytes):
         raise MemorySaverError("the tensor has been deleted or resized since it was sent")
-    tag = _numbers[storage][1]
-    tags.require_active(tag, "share a tensor")
-    return Offered(storage, tag)
+    return Offered(storage, _active_segment(storage).tag)
+
+
+def was_offered(storage: torch.UntypedStorage) -> bool:
+    return storage in _numbers
 
 
 def keep_in_flight(storage: torch.UntypedStorage) -> int:

@@ -14,9 +14,12 @@ import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
+
 from tms_integrations._base.units import format_bytes
 from tms_integrations._memory.sharing import channel, offers
 from tms_integrations._memory.sharing.channel import Channel, Message
+from tms_integrations._native import checkpoint
 from tms_integrations._native import sharing as native
 from tms_integrations.errors import MemorySaverError, PausedMemoryError
 
@@ -49,16 +52,22 @@ class _Hold(NamedTuple):
 
 @dataclasses.dataclass
 class _Client:
-    """One holder's connection. Its methods are the requests, and return their answers."""
+    """One holder's connection. The methods in `_VERBS` are its requests."""
 
     channel: Channel
     name: str = ""
+    # A pipe that stays open until the holder and the children that it forks have all ended.
+    lifeline: list[int] = dataclasses.field(default_factory=list)
     holds: dict[int, _Hold] = dataclasses.field(default_factory=dict)  # by the holder's number
 
-    def hold(self, name: str, storages: list[list[int]]) -> list[native.Range]:
+    def hello(self, name: str) -> None:
+        self.name = name
+
+    def hold(self, storages: list[list[int]]) -> list[native.Range]:
+        if checkpoint.is_released():
+            raise PausedMemoryError("it has released its CUDA context")
         found = [offers.find(*storage[1:]) for storage in storages]
         windows = native.hold([(address, nbytes) for *_, address, nbytes in storages])
-        self.name = name
         for (number, *_, nbytes), offered, window in zip(storages, found, windows, strict=True):
             self.holds[number] = _Hold(offered, nbytes, window)
         return windows
@@ -74,6 +83,12 @@ class _Client:
 
     def arrived(self, ticket: int) -> None:
         offers.in_flight.pop(ticket, None)
+
+    def summary(self) -> list[Holder]:
+        sizes: collections.Counter[str] = collections.Counter()
+        for hold in self.holds.copy().values():
+            sizes[hold.offered.tag] += hold.nbytes
+        return [Holder(self.channel.pid, self.name, *pair) for pair in sizes.items()]
 
     def answer(self, request: Message) -> None:
         """A request that has no serial number gets no answer."""
@@ -97,13 +112,14 @@ class _Client:
 
 _VERBS: dict[str, Any] = {
     method.__name__: method
-    for method in (_Client.hold, _Client.let_go, _Client.send_on, _Client.arrived)
+    for method in (_Client.hello, _Client.hold, _Client.let_go, _Client.send_on, _Client.arrived)
 }
 
 
 class _Server:
     def __init__(self) -> None:
         self.clients: dict[int, _Client] = {}  # by descriptor
+        self.ended: dict[int, list[Holder]] = {}  # what dead holders held, by open lifeline
         self._listener = channel.listen(offers.own_name())
         self._bell, self._bell_pull = socket.socketpair()
         self._waiting: collections.deque[_thread.LockType] = collections.deque()
@@ -128,7 +144,11 @@ class _Server:
                 self._accept()
             elif descriptor in self.clients:
                 self._serve(descriptor)
-        return any(descriptor in self.clients for descriptor in ready)
+            elif descriptor in self.ended:
+                del self.ended[descriptor]
+                self._poll.unregister(descriptor)
+                os.close(descriptor)
+        return any(one not in (self._listener.fileno(), self._bell.fileno()) for one in ready)
 
     def _accept(self) -> None:
         try:
@@ -143,13 +163,21 @@ class _Server:
         client = self.clients[descriptor]
         try:
             request, descriptors = client.channel.receive()
-            channel.close_all(descriptors)
+            client.lifeline += descriptors
             with _lock:
                 client.answer(request)
         except Exception:  # the holder has ended, or is no holder
-            client.let_go([*client.holds])
-            self._poll.unregister(descriptor)
-            self.clients.pop(descriptor).channel.socket.close()
+            self._drop(client)
+
+    def _drop(self, client: _Client) -> None:
+        if client.holds and client.lifeline:
+            self.ended[lifeline := client.lifeline.pop()] = client.summary()
+            self._poll.register(lifeline, select.POLLIN)
+        channel.close_all(client.lifeline)
+        client.let_go([*client.holds])
+        self._poll.unregister(client.channel.socket)
+        del self.clients[client.channel.socket.fileno()]
+        client.channel.socket.close()
 
     def catch_up(self) -> None:
         """Return once all that the holders have said so far has been acted on."""
@@ -178,19 +206,46 @@ def start() -> None:
             _thread.start_new_thread(_servers[0].run, ())
 
 
+def _server_in_use() -> _Server | None:
+    """The server, once it has caught up, unless no holder is known to it."""
+    if not _servers or not (_servers[0].clients or _servers[0].ended):
+        return None
+    _servers[0].catch_up()
+    return _servers[0]
+
+
+def _clients() -> list[_Client]:
+    return [*server.clients.copy().values()] if (server := _server_in_use()) else []
+
+
 def holders(tags: Collection[str] | None = None) -> list[Holder]:
     """Who holds tensors of these tags, or of any. One that has let go or died is never listed."""
-    if not _servers or not _servers[0].clients:
-        return []
-    _servers[0].catch_up()
-    found = []
-    for client in _servers[0].clients.copy().values():
-        sizes: collections.Counter[str] = collections.Counter()
-        for hold in client.holds.copy().values():
-            if tags is None or hold.offered.tag in tags:
-                sizes[hold.offered.tag] += hold.nbytes
-        found += [Holder(client.channel.pid, client.name, *pair) for pair in sizes.items()]
-    return found
+    found = (holder for client in _clients() for holder in client.summary())
+    return [holder for holder in found if tags is None or holder.tag in tags]
+
+
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    """Whether another process holds this storage, or is yet to receive it."""
+    if not offers.was_offered(storage):
+        return False
+    held = [hold.offered.storage for one in _clients() for hold in one.holds.copy().values()]
+    return storage in [*held, *offers.in_flight.copy().values()]
+
+
+def kept_by_orphans(tags: Collection[str] | None = None) -> list[str]:
+    """Describes the memory of these tags, or of any, that dead holders' forked children keep.
+
+    A child inherits its parent's files of the driver, which frees nothing until they are closed.
+    """
+    server = _server_in_use()
+    return [
+        f"process {one.pid} ({one.name}) has ended, but the driver cannot free the "
+        f"{format_bytes(one.nbytes)} that it held of tag {one.tag!r} until the processes that it "
+        "forked have ended too"
+        for held in (server.ended.copy().values() if server else [])
+        for one in held
+        if tags is None or one.tag in tags
+    ]
 
 
 def require_unheld(tags: Collection[str]) -> None:

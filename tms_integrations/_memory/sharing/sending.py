@@ -14,7 +14,7 @@ import torch
 
 from tms_integrations._memory import checks
 from tms_integrations._memory.sharing import holder, offers, owner
-from tms_integrations._native import registry
+from tms_integrations._native import preload, registry
 from tms_integrations._torch import ipc, patches
 
 _Original = Callable[..., Any]
@@ -58,6 +58,7 @@ def install() -> None:
 @functools.cache
 def _install() -> None:
     patches.around_cuda_sharing(_send, _receive, _receive_again)
+    patches.after_capture_blocks(holder.let_go_of_dead)
 
 
 def _send(original: _Original, storage: torch.UntypedStorage) -> Any:
@@ -104,3 +105,7 @@ def _hand_in(offer: offers.StorageOffer, ticket: int) -> None:
         offers.in_flight.pop(ticket, None)
     else:
         holder.hand_in(offer, ticket)
+
+
+if preload.whole_process():  # tensors have a tag there before the saver's first call
+    install()
