@@ -8,6 +8,7 @@ import torch
 
 from tms_integrations._base import arguments
 from tms_integrations._memory import checks, claims, graph_pools, regions, routes, watch
+from tms_integrations._memory.publishing import publish
 from tms_integrations._native import registry
 from tms_integrations._torch import modes
 from tms_integrations._torch.allocator import PoolId
@@ -75,3 +76,4 @@ def capture(
         restore_stream = torch.cuda.stream(torch.cuda.current_stream())
         with restore_stream, regions.raw_allocations_in(zone), capturing:
             yield pool_id
+    publish(device)

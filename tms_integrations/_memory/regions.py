@@ -10,6 +10,7 @@ from tms_integrations import settings
 from tms_integrations._base.log import warn_once
 from tms_integrations._memory import checks, claims, cpu, pools, reclaim, routes, tags, watch
 from tms_integrations._memory.pools import Source
+from tms_integrations._memory.publishing import publish
 from tms_integrations._native import abi, allocators, preload, registry, transfers
 
 # A region that grew by this much, and leaves as much dead, frees it when it ends. Engines measure
@@ -44,11 +45,14 @@ def region(tag: str, backup: str, device: int) -> Iterator[None]:
             with routes.routed(source), raw_allocations_in(zone), _backward_on_this_thread():
                 yield
         finally:
-            if tags.size_bytes(tag) - size_before >= _WORTH_TRIMMING:
+            growth = tags.size_bytes(tag) - size_before
+            if growth >= _WORTH_TRIMMING:
                 with pools.lock:
                     dead = pools.dead_bytes(source)
                 if dead >= _WORTH_TRIMMING:
                     reclaim.trim()
+            if growth:
+                publish(device)
 
 
 def _backward_on_this_thread() -> contextlib.AbstractContextManager[None]:

@@ -16,6 +16,7 @@ from tms_integrations._base.log import logger
 from tms_integrations._base.units import format_bytes
 from tms_integrations._memory import checks, claims, interrupts, reclaim, routes, watch
 from tms_integrations._memory.progress import Progress, run_with_progress
+from tms_integrations._memory.publishing import publish
 from tms_integrations._memory.sharing import holder, owner
 from tms_integrations._memory.tags import declare, quoted, record_pause_site, size_bytes
 from tms_integrations._native import preload
@@ -242,3 +243,4 @@ def _recorded(verb: str, tags: Collection[str]) -> Iterator[None]:
             else:
                 totals.resumes += 1
                 totals.resume_seconds += seconds
+        publish()

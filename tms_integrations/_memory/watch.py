@@ -11,6 +11,7 @@ import torch
 from tms_integrations._base.log import logger, warn_once
 from tms_integrations._base.objects import instances_of
 from tms_integrations._memory import graph_pools, interrupts, pools, reclaim, routes
+from tms_integrations._memory.publishing import publish
 from tms_integrations._memory.sharing import sending
 from tms_integrations._native import abi, preload, registry, shim
 from tms_integrations._torch import allocator, patches
@@ -93,6 +94,7 @@ def _on_event(event: int, nbytes: int, subject: int | None) -> None:
 def _empty_cache(original: _Original) -> None:
     reclaim.trim()
     original()
+    publish()
 
 
 def _begin_other_pool(original: _Original, device: int, pool: allocator.PoolId) -> None:
