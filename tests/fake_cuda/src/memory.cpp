@@ -98,6 +98,7 @@ Physical::~Physical() {
   if (file >= 0) machine().devices[device].lingering[file] = size;
   if (device >= 0 && file < 0 && !imported) machine().devices[device].used -= size;
   munmap(pages, size);
+  if (file >= 0) machine().devices[device].in_use();  // closes the file, unless it is still held
 }
 
 const Mapping* mapping_at(CUdeviceptr address) {
