@@ -9,7 +9,7 @@ from typing import Any
 
 from tms_integrations._engines.plugin import patching
 from tms_integrations.vllm import _targets
-from tms_integrations.vllm._executor import require_unshared
+from tms_integrations.vllm._executor import ask_hooks, raise_failures, require_unshared
 
 _Call = Callable[..., Any]
 _UPDATES = ("start_weight_update", "start_draft_weight_update", "reload_weights", "reset_weights")
@@ -37,10 +37,15 @@ def collective_rpc(
     """Notices the first use of either feature."""
     if method == ANSWER:
         _hooks_of(core, _SharingHooks)
-    replies = original(core, method, timeout, args, kwargs)
+    call = functools.partial(original, core, method, timeout, args, kwargs)
     if method == SET_ADAPTER:
-        _hooks_of(core, _AdapterHooks).use(pushed_adapter() if kwargs["adapter"] else None)
-    return replies
+        return _hooks_of(core, _AdapterHooks).replace(call, removes=not kwargs["adapter"])
+    return call()
+
+
+def unused_layers(replies: list[Any]) -> set[str]:
+    """Those of an adapter's layers that no worker has. A stage of a pipeline has only some."""
+    return set.intersection(*(set(reply["unused"]) for reply in replies))
 
 
 def _hooks_of(core: Any, kind: Any) -> Any:
@@ -58,12 +63,24 @@ class _AdapterHooks:
 
     def __init__(self, core: Any) -> None:
         self._scheduler = core.scheduler
+        self._executor = core.model_executor
         self._adapter: Any = None
 
-    def use(self, adapter: Any) -> None:
-        self._adapter = adapter
-        for request in self._scheduler.requests.values():
-            self._fill_in(request)
+    def replace(self, ask_workers: Callable[[], list[Any]], *, removes: bool) -> list[Any]:
+        """Unless all workers take the whole adapter, they all keep the old one."""
+        taken = False
+        try:
+            replies = ask_workers()
+            taken = not unused_layers(replies)
+        finally:
+            if not taken:
+                undone = ask_hooks(self._executor, "adapter.undo")
+                raise_failures(undone, "The new adapter failed, and the old one is lost.")
+        if taken:
+            self._adapter = None if removes else pushed_adapter()
+            for request in self._scheduler.requests.values():
+                self._fill_in(request)
+        return replies
 
     def fill_in(self, original: _Call, request: Any, *args: Any, **kwargs: Any) -> Any:
         """Once before the prompt is hashed, and again in case the adapter has changed since."""

@@ -13,11 +13,9 @@ from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from tms_integrations._engines.plugin import markers, parameters
 from tms_integrations._engines.plugin.memory import WEIGHTS
+from tms_integrations._engines.plugin.placement import PLAIN_METHODS
 from tms_integrations._engines.plugin.weights import Parameters, named_parameters
 from tms_integrations.vllm._releases import Features
-
-# On CUDA, these leave a weight as it was loaded, so processing it a second time does no harm.
-_PLAIN_METHODS = ("NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 
 
 class WorkerModels:
@@ -80,7 +78,7 @@ class WorkerModels:
 def _processes(module: torch.nn.Module) -> bool:
     """Whether vLLM may transform the parameters under `module` after a load."""
     method = type(getattr(module, "quant_method", None)).__name__
-    return method not in _PLAIN_METHODS or hasattr(module, "process_weights_after_loading")
+    return method not in PLAIN_METHODS or hasattr(module, "process_weights_after_loading")
 
 
 def _lacks_weights(layer: torch.nn.Module, info: Any, features: Features) -> bool:

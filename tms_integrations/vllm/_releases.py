@@ -18,14 +18,20 @@ class Features:
         self.labels_weights = release >= (0, 27)
         self.keeps_bias_in_reload = release >= (0, 27)
         self.sizes_cache_by_free_memory = release >= (0, 27)  # and not by what torch has reserved
+        self.loads_weights_through_lora_layers = release >= (0, 28)
         self.takes_handles_by_rank = release >= (0, 29)
         self.takes_handles_by_replica = release >= (0, 31)
         self.releases_cache_alone = release >= (0, 31)  # and can then still put weights to sleep
         self.reports_wake = release >= (0, 32)
         self.wakes_runtime_with_any_tag = release >= (0, 32)
+        self.has_retryable_errors = release >= (0, 32)
+        self.ends_requests_with_errors = release >= (0, 33)  # which any front end understands
         self.labels_completions = release >= (0, 33)
         self.discards_by_parameter = release >= (0, 34)  # and not the whole tag
         self.reloads_layers_from_zeros = release >= (0, 34)
+        self.resolves_share_of_gpu_late = release >= (0, 34)
+        self.loads_adapter_from_tensors = release >= (0, 35)  # and not only from files
+        self.has_forward_probe = release >= (0, 35)
         self.registers_cache_again = release >= (0, 35)  # with a KV connector, after a wake
         self.demands_whole_direct_reload = release >= (0, 35)
 

@@ -20,7 +20,7 @@ from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.vllm import _repairs, _targets, _transfers
 from tms_integrations.vllm._adapters import AdapterSlot
-from tms_integrations.vllm._allocator import KEPT_TAGS, Allocator
+from tms_integrations.vllm._allocator import GRAPHS, KEPT_TAGS, Allocator
 from tms_integrations.vllm._executor import suspends_communicators
 from tms_integrations.vllm._idle.worker import IdleWorker
 from tms_integrations.vllm._models import WorkerModels
@@ -73,7 +73,7 @@ class WorkerHooks:
         self._state = allocator.memory.weights = WeightState(allocator.models, logger)
         self.updates = UpdateHooks(worker, allocator.memory, self._state)
         self.require_unshared = self._state.require_unshared
-        self._adapter = AdapterSlot(worker, self._state)
+        self.adapter = AdapterSlot(worker, self._state, allocator.features)
         allocator.memory.count_outside_cache(self._cache_bytes)
 
     def command(self, name: str, version: int = 0, update_info: Any = None) -> dict[str, Any]:
@@ -87,6 +87,11 @@ class WorkerHooks:
         elif name == "try_bucket":
             _transfers.try_bucket(self._worker, update_info)
         elif name == "begin_push":
+            if (
+                self.adapter.limits
+                and not self._allocator.features.loads_weights_through_lora_layers
+            ):
+                _repairs.let_checkpoints_load_with_lora(self._worker.get_model().__class__)
             self.updates.begin_push()
         elif name == "abandon_push":
             self.updates.abandon_push()
@@ -100,14 +105,14 @@ class WorkerHooks:
             "index": _transfers.index_of(self._worker),
             "gpu": own_gpu(),
             "released": [tag for tag in asleep if asleep[tag]],
-            "size_bytes": self._allocator.get_current_usage() + sum(self._cache_bytes()),
-            "lora": self._adapter.limits,
+            "size_bytes": self._releasable_bytes(),
+            "lora": self.adapter.limits,
             "weights": self._state.report(),
         }
 
     def set_adapter(self, adapter: dict[str, Any] | None, first_rank: int) -> dict[str, Any]:
         rank = _transfers.index_of(self._worker) - first_rank
-        return {"unused": self._adapter.replace(adapter, rank)}
+        return {"unused": self.adapter.replace(adapter, rank)}
 
     def answer(self, question: dict[str, Any], first_rank: int) -> dict[str, Any]:
         """A server would turn a bare answer into text, unless it is a list or a dict."""
@@ -203,6 +208,12 @@ class WorkerHooks:
             return 0, 0
         size = int(cache.physical_bytes_for(cache.num_committed_blocks))
         return (size, 0) if cache.physical_bytes else (0, size)
+
+    def _releasable_bytes(self) -> int:
+        tags = self._allocator.tags
+        if self._state.is_shared():
+            tags = [tag for tag in tags if tag in (KV_CACHE, GRAPHS)]
+        return sum(map(_memory.size_bytes, tags)) + sum(self._cache_bytes())
 
     def _kv_is_resident(self) -> bool:
         return not (_memory.is_paused(KV_CACHE) or self._cache_is_released())

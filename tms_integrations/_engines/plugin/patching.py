@@ -54,7 +54,7 @@ def apply(table: Table, hooks: object, instance: object = None) -> None:
         path, name = re.split(r"[.:](?=\w+$)", target)
         owner = pkgutil.resolve_name(path) if instance is None else instance
         for holder in (owner, *_holders_of_copies(owner, name)):
-            patches.append((holder, name, _wrapper(holder, name, operator.attrgetter(hook)(hooks))))
+            patches.append((holder, name, wrapper(holder, name, operator.attrgetter(hook)(hooks))))
     for patch in patches:
         setattr(*patch)
 
@@ -73,12 +73,13 @@ def _holders_of_copies(owner: object, name: str) -> Iterator[type]:
             pending += type.__subclasses__(subclass)
 
 
-def _wrapper(owner: object, name: str, hook: Callable[..., Any]) -> Any:
+def wrapper(owner: object, name: str, hook: Callable[..., Any]) -> Any:
+    """What takes the place of `owner`'s function `name`, and calls `hook`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
     is_static = inspect.isclass(owner) and isinstance(vars(owner).get(name), staticmethod)
-    return staticmethod(wrapper) if is_static else wrapper
+    return staticmethod(hooked) if is_static else hooked

@@ -23,7 +23,7 @@ from tms_integrations._engines.client.protocol import (
 )
 from tms_integrations._engines.wording import some_of
 from tms_integrations.vllm._client.setup import NEEDS_PLUGIN, Setup
-from tms_integrations.vllm._core import ANSWER, SET_ADAPTER
+from tms_integrations.vllm._core import ANSWER, SET_ADAPTER, unused_layers
 from tms_integrations.vllm._executor import RELEASE_CACHE
 from tms_integrations.vllm._releases import Features
 
@@ -256,14 +256,13 @@ class BaseClient(ABC):
     def set_adapter(self, adapter: Adapter | None) -> None:
         unused = self._call_workers(
             SET_ADAPTER,
-            # A stage of a pipeline has only some of the layers.
-            lambda replies: set.intersection(*(set(one["unused"]) for one in replies)),
+            unused_layers,
             adapter=adapter and dataclasses.asdict(adapter),
             first_rank=self._setup.first_rank,
         )
-        self._drop_stale_caches()
         if unused:
             raise EngineError(f"vLLM cannot adapt these layers: {some_of(sorted(unused))}")
+        self._drop_stale_caches()
 
     def ask_ranks(self, question: dict[str, Any]) -> list[Any]:
         return self._call_workers(
