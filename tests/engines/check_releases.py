@@ -66,7 +66,9 @@ def missing(engine, version, site):
     files = (site / engine).glob("**/entrypoints/**/*.py")
     served = {route for file in files for route in _ROUTE.findall(file.read_text(encoding="utf-8"))}
     lacking = [route for route in routes(release) if route not in served]
-    return missing_targets(package._SUPPORT.targets(release), site) + lacking
+    support = package._SUPPORT
+    targets = [*support.targets(release), *support.feature_targets(release)]
+    return missing_targets(targets, site) + lacking
 
 
 def main():

@@ -15,6 +15,7 @@ _SUPPORT = Support(
     empty_allow_list_allows_all=False,
     targets=_targets.of,
     fallback="its own allocator",
+    feature_targets=_targets.of_features,
 )
 
 

@@ -42,7 +42,7 @@ def register(support: Support) -> None:
 
 
 def _patch_for_idling(support: Support, features: Features) -> bool:
-    if missing := patching.missing_targets(_targets.FOR_IDLING):
+    if missing := patching.missing_targets(_targets.for_idling(features)):
         reason = support.does_not_fit(f"it has no {', '.join(missing)}")
         logger.warning("%s has no effect, because %s", settings.IDLE_SLEEP.variable, reason)
         return False

@@ -34,13 +34,14 @@ LORA = (
 # Patched only with TMS_IDLE_SLEEP: on the classes, on the core object, and on each worker object.
 IDLE = {
     f"{_EXECUTOR}.__init__": "start",
+    f"{_CORE}Proc.process_input_sockets": "read_inputs",
     f"{_CORE}Proc.run_busy_loop": "run",
     "vllm.v1.engine.core_client:InprocClient.__init__": "core_without_loop",
     f"{_OUTPUTS}:RequestOutputCollector.__init__": "refusals.new_collector",
     f"{_OUTPUTS}:OutputProcessor.process_outputs": "refusals.process_outputs",
     _ROUTERS: "refusals.routers",
 }
-ON_IDLE_CORE = {
+_ON_IDLE_CORE = {
     f"{_CORE}Proc._handle_client_request": "handle_input",
     f"{_CORE}Proc._process_engine_step": "step",
     f"{_CORE}.collective_rpc": "collective_rpc",
@@ -49,10 +50,8 @@ ON_IDLE_CORE = {
     f"{_CORE}.is_sleeping": "is_sleeping",
     f"{_CORE}.shutdown": "shutdown",
 }
-FORWARD_PROBE = {f"{_CORE}Proc.check_health_generate": "probe"}  # Only newer releases have it.
 ON_IDLE_WORKER = {f"{_WORKER}.determine_available_memory": "profile"}
 SNAPSHOT = {_SNAPSHOT: "measure"}
-FOR_IDLING = (*IDLE, *ON_IDLE_CORE, *ON_IDLE_WORKER, *SNAPSHOT)
 
 
 def at_load(features: Features) -> dict[str, str]:
@@ -67,6 +66,15 @@ def at_load(features: Features) -> dict[str, str]:
         f"{_FRONT}.wake_up": "server.wake_up",
         _ROUTERS: "server.routers",
     }
+
+
+def on_idle_core(features: Features) -> dict[str, str]:
+    probe = {f"{_CORE}Proc.check_health_generate": "probe"} if features.has_forward_probe else {}
+    return _ON_IDLE_CORE | probe
+
+
+def for_idling(features: Features) -> list[str]:
+    return [*IDLE, *on_idle_core(features), *ON_IDLE_WORKER, *SNAPSHOT]
 
 
 def on_worker(features: Features) -> dict[str, str]:
@@ -102,6 +110,5 @@ def of(release: Release) -> list[str]:
     return [*at_load(features), *on_worker(features), *repairs(features)]
 
 
-def optional() -> list[str]:
-    """A release that lacks one of these loses only a feature."""
-    return [*WITH_ADAPTER, *WITH_SHARING, *LORA, *FOR_IDLING]
+def of_features(release: Release) -> list[str]:
+    return [*WITH_ADAPTER, *WITH_SHARING, *LORA, *for_idling(Features(release))]

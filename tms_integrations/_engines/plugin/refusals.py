@@ -7,6 +7,8 @@ from typing import Any
 
 PREFIX = "tms-integrations: "  # An engine's reason for ending such a request starts with this.
 
+# The Responses API sends these events before it asks the engine.
+_OPENING_EVENTS = (b"event: response.created", b"event: response.in_progress")
 _causes: contextvars.ContextVar[list[str]] = contextvars.ContextVar("causes")
 
 
@@ -32,11 +34,12 @@ class AnswerRefusals:
         async def send_unless_refused(message: dict[str, Any]) -> None:
             nonlocal begun
             if not begun:
-                if causes or message["type"] == "http.response.start":
+                if causes or _only_opens(message):
                     waiting.append(message)
                     return
                 begun = True
-                await send(waiting.pop())
+                for earlier in waiting:
+                    await send(earlier)
             await send(message)
 
         token = _causes.set(causes)
@@ -49,6 +52,12 @@ class AnswerRefusals:
             _causes.reset(token)
         if causes and not begun:
             await _send_503(send, causes[0])
+
+
+def _only_opens(message: dict[str, Any]) -> bool:
+    if message["type"] == "http.response.start":
+        return True
+    return bool(message.get("more_body")) and bytes(message["body"]).startswith(_OPENING_EVENTS)
 
 
 async def _send_503(send: Any, cause: str) -> None:

@@ -48,6 +48,8 @@ class Support:
     empty_allow_list_allows_all: bool
     targets: Callable[[Release], Iterable[str]]  # everything that the plugin patches in a release
     fallback: str  # what the engine keeps when the plugin is off
+    # A release that lacks one of these loses only a feature, and not the whole plugin.
+    feature_targets: Callable[[Release], Iterable[str]] = lambda _: ()
 
     @property
     def releases(self) -> str:

@@ -23,7 +23,7 @@ class LaunchHooks:
         self._logger = logger
         self._core_has_loop = True
         self._idler: Idler[Input] | None = None
-        self.refusals = RefusalHooks()
+        self.refusals = RefusalHooks(features)
 
     def core_without_loop(self, original: _Call, *args: Any, **kwargs: Any) -> None:
         self._core_has_loop = False
@@ -47,15 +47,36 @@ class LaunchHooks:
             name = f"vLLM {vllm_config.model_config.served_model_name}"
             replica = f"dp{vllm_config.parallel_config.data_parallel_index}"
             self._idler = Idler(name, replica, self._logger)
-            share = _share_of_gpu(vllm_config.cache_config)
+            share = _share_of_gpu(vllm_config.cache_config, self._features)
             self._idler.start((gpu, share) for gpu in _gpus(vllm_config))
         original(executor, vllm_config)
+
+    def read_inputs(
+        self, original: _Call, core: Any, addresses: Any, coordinator: str | None, *rest: Any
+    ) -> None:
+        """Lets a data-parallel replica begin its loop, and give way, while the others still start.
+
+        Two servers that start on the same GPUs could otherwise each hold a GPU while they wait for
+        the other's. The coordinator counts its subscribers, and tells a dense model nothing more.
+        """
+        if self._idler is None or coordinator is None:
+            original(core, addresses, coordinator, *rest)
+            return
+        import zmq
+        from vllm.utils.network_utils import make_zmq_socket
+
+        with (
+            zmq.Context() as context,
+            make_zmq_socket(context, coordinator, zmq.SUB, bind=False) as subscriber,
+        ):
+            subscriber.subscribe(b"")
+            original(core, addresses, None, *rest)
 
     def run(self, original: _Call, core: Any) -> Any:
         idler, self._idler = self._idler, None
         if idler is None:
             return original(core)
-        with Loop(core, idler).attached():
+        with Loop(core, idler, self._features).attached():
             return original(core)
 
     def _warn(self, reason: str) -> None:
@@ -74,9 +95,11 @@ def _obstacle(config: Any, features: Features) -> str | None:
     return None
 
 
-def _share_of_gpu(cache: Any) -> float:
-    """What vLLM wants to find free. Only newer releases have a default that depends on others."""
-    return float(cache.gpu_memory_utilization or cache.resolved_gpu_memory_utilization)
+def _share_of_gpu(cache: Any, features: Features) -> float:
+    """What vLLM wants to find free."""
+    if features.resolves_share_of_gpu_late:
+        return float(cache.resolved_gpu_memory_utilization)
+    return float(cache.gpu_memory_utilization)
 
 
 def _gpus(config: Any) -> list[str]:

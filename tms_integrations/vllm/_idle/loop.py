@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from tms_integrations._engines.plugin import patching
 from tms_integrations._engines.plugin.idle import POLL_SECONDS, Admit, Depth, Idler, Refuse, Step
-from tms_integrations._engines.plugin.refusals import PREFIX
 from tms_integrations._native import checkpoint
 from tms_integrations.vllm import _targets
+from tms_integrations.vllm._executor import GIVE_BACK, RESERVE, TAKE
+from tms_integrations.vllm._idle.refusals import refusal
 from tms_integrations.vllm._idle.steps import Steps
+from tms_integrations.vllm._releases import Features
 
 _Call = Callable[..., Any]
 _STATS = "memory_saver_stats"
@@ -23,6 +25,8 @@ _PASSIVE = frozenset(
         *("reset_mm_cache", "reset_prefix_cache"),
     }
 )
+# The same for the workers' methods. `tms-integrations stats URL` calls the first two.
+_PASSIVE_IN_WORKERS = ("__dir__", _STATS, RESERVE)
 
 
 class Input(NamedTuple):
@@ -33,28 +37,27 @@ class Input(NamedTuple):
 
 
 class Loop:
-    """The hooks of `_targets.ON_IDLE_CORE`. They run on the thread of the core's loop."""
+    """The hooks of `_targets.on_idle_core`. They run on the thread of the core's loop."""
 
-    def __init__(self, core: Any, idler: Idler[Input]) -> None:
+    def __init__(self, core: Any, idler: Idler[Input], features: Features) -> None:
         from vllm.v1 import engine
 
         self._vllm, self._kinds = engine, engine.EngineCoreRequestType
         self._core = core
         self._idler = idler
+        self._features = features
         self._steps = Steps(core, idler)
         self._handle = core._handle_client_request
         self._has_had_request = False
+        self._memory_is_taken = False  # by the server, for the wake that it asks for next
         # A call to the workers may release memory or open an update without the core's knowledge.
         self._workers_were_called = self._workers_sleep = self._workers_update = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         core = self._core
-        table = _targets.ON_IDLE_CORE
-        if hasattr(core, "check_health_generate"):
-            table = table | _targets.FORWARD_PROBE
-        patching.apply(table, self, core)
-        patching.apply({"queue:Queue.get": "wait_for_input"}, self, core.input_queue)
+        patching.apply(_targets.on_idle_core(self._features), self, core)
+        core.input_queue.get = patching.wrapper(core.input_queue, "get", self.wait_for_input)
         self._steps.ready()
         try:
             yield
@@ -66,44 +69,47 @@ class Loop:
         """The core blocks here whenever it has no work."""
         if not block:
             return original(False)
-        core = self._core
         while True:
             # A session of streaming input keeps its blocks while it has nothing to compute.
-            handled = self._poll(busy=bool(core.scheduler.requests))
-            if handled:
+            if self._poll(busy=bool(self._core.scheduler.requests)):
                 return self._kinds.WAKEUP, None
             with contextlib.suppress(queue.Empty):
                 return original(timeout=POLL_SECONDS)
 
     def step(self, original: _Call) -> Any:
+        """The poll comes second, so that no request's first token waits for it."""
+        result = original()
         self._poll(busy=True)
-        return original()
+        return result
 
     def handle_input(self, original: _Call, kind: Any, body: Any) -> None:
         item = Input(kind, body)
         if kind == self._kinds.ADD:
             self._has_had_request = True
             # More input for a running request cannot wait for that request's end.
-            held = body[0].request_id not in self._core.scheduler.requests and self._idler.hold(
-                item
-            )
+            is_new = body[0].request_id not in self._core.scheduler.requests
+            held = is_new and self._idler.hold(item)
         elif kind == self._kinds.UTILITY:
             held = self._needs_memory(*body[2:]) and self._idler.hold(item, control=True)
         else:
             held = False
             if kind == self._kinds.ABORT:
-                self._idler.drop(
-                    lambda one: self._is_request(one) and one.body[0].request_id in body
-                )
+                self._abort_held(body)
         if not held:
             original(kind, body)
 
-    def collective_rpc(self, original: _Call, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if method != _STATS:
-            self._workers_were_called = True
-            return original(method, *args, **kwargs)
-        first, *others = original(method, *args, **kwargs)
-        return [first | {"idle": self._idler.report()}, *others]
+    def collective_rpc(
+        self, original: _Call, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if method == _STATS:
+            first, *others = original(method, timeout, args, kwargs)
+            return [first | {"idle": self._idler.report()}, *others]
+        self._workers_were_called = True
+        with self._room_to_wake(*args) if method == TAKE else contextlib.nullcontext():
+            replies = original(method, timeout, args, kwargs)
+        if method in (TAKE, GIVE_BACK):
+            self._memory_is_taken = method == TAKE
+        return replies
 
     def sleep(self, original: _Call, *args: Any, **kwargs: Any) -> Any:
         """It takes over from an idle sleep, without a wake in between."""
@@ -112,11 +118,8 @@ class Loop:
         return original(*args, **kwargs)
 
     def wake_up(self, original: _Call, tags: list[str] | None = None) -> Any:
-        asleep = self._core.model_executor.sleeping_tags
-        due = asleep if tags is None else asleep.intersection(tags)
-        if not due:
-            return original(tags)
-        with self._idler.room_for_resume(cache="kv_cache" in due, weights="weights" in due):
+        is_taken, self._memory_is_taken = self._memory_is_taken, False
+        with contextlib.nullcontext() if is_taken else self._room_to_wake(tags):
             return original(tags)
 
     def is_sleeping(self, original: _Call) -> bool:
@@ -130,6 +133,20 @@ class Loop:
         if not checkpoint.is_released():  # Otherwise its first CUDA call would never return.
             original()
 
+    def _room_to_wake(self, tags: list[str] | None) -> contextlib.AbstractContextManager[None]:
+        asleep = self._core.model_executor.sleeping_tags
+        due = asleep if tags is None else asleep.intersection(tags)
+        if not due:
+            return contextlib.nullcontext()
+        return self._idler.room_for_resume(cache="kv_cache" in due, weights="weights" in due)
+
+    def _abort_held(self, names: list[str]) -> None:
+        def is_named(item: Input) -> bool:
+            return self._is_request(item) and item.body[0].request_id in names
+
+        for item in self._idler.drop(is_named):
+            self._end_request(item.body[0])
+
     def _sleeps_idly(self) -> bool:
         return self._idler.depth > Depth.AWAKE and not self._core.is_scheduler_paused()
 
@@ -138,7 +155,7 @@ class Loop:
 
     def _needs_memory(self, method: str, args: Any) -> bool:
         if method == "collective_rpc":
-            return bool(args[0] != _STATS)
+            return args[0] not in _PASSIVE_IN_WORKERS
         return not (method in _PASSIVE or (method == "sleep" and args and args[0]))
 
     def _poll(self, *, busy: bool) -> bool:
@@ -177,15 +194,19 @@ class Loop:
         ]
 
     def _refuse(self, items: list[Input], cause: str) -> None:
-        vllm = self._vllm
         for item in items:
             if self._is_request(item):
-                client, name = item.body[0].client_index, item.body[0].request_id
-                ending = {"finish_reason": vllm.FinishReason.ERROR, "stop_reason": PREFIX + cause}
-                outputs = [vllm.EngineCoreOutput(name, [], **ending)]
-                reply = vllm.EngineCoreOutputs(outputs=outputs, finished_requests={name})
+                request = item.body[0]
+                self._end_request(request, refusal(request.request_id, cause, self._features))
             else:
                 client, call = item.body[:2]
-                failed = vllm.UtilityOutput(call, failure_message=cause)
-                reply = vllm.EngineCoreOutputs(utility_output=failed)
-            self._core.output_queue.put_nowait((client, reply))
+                failed = self._vllm.UtilityOutput(call, failure_message=cause)
+                self._send(client, utility_output=failed)
+
+    def _end_request(self, request: Any, *outputs: Any) -> None:
+        """A server with several replicas counts each request as load until it hears of its end."""
+        ended = {request.request_id}
+        self._send(request.client_index, outputs=list(outputs), finished_requests=ended)
+
+    def _send(self, client: int, **fields: Any) -> None:
+        self._core.output_queue.put_nowait((client, self._vllm.EngineCoreOutputs(**fields)))

@@ -55,7 +55,11 @@ class Steps:
         if config.parallel_config.world_size > 1:
             return None  # The idler has its own reason.
         if config.parallel_config.distributed_executor_backend != "uni":
-            return "the worker is not in the engine core's process, as it is by default"
+            return "its worker has a process of its own, as with data parallelism"
+        if self._core.tensor_ipc_receiver is not None:
+            return "with --mm-tensor-ipc torch_shm, reading a request may call CUDA"
+        if config.weight_transfer_config and config.weight_transfer_config.backend != "ipc":
+            return "it takes weights through NCCL, whose memory the driver cannot restore"
         if config.kv_transfer_config or config.ec_transfer_config:
             return "a cache connector may call CUDA at any time"
         return None
