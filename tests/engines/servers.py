@@ -1,6 +1,8 @@
 """Each engine's real server in a subprocess, behind the same few verbs."""
 
 import contextlib
+import http.client
+import importlib
 import json
 import os
 import secrets
@@ -16,9 +18,17 @@ from urllib.parse import urlencode
 import psutil
 
 from tests.engines import launch
+from tms_integrations._engines.client import http as client_http
 
 ROOT = Path(__file__).resolve().parents[2]
 PROMPTS = [list(range(50, 70)), list(range(9000, 9011))]
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.05)
 
 
 class Refused(Exception):
@@ -102,17 +112,32 @@ class Server:
 
     def request(self, route, body=None):
         """GET, or POST if there is a body. Returns the reply's text."""
-        headers = {"Content-Type": "application/json"}
-        if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key}"
         content = None if body is None else json.dumps(body).encode()
         try:
             with self._http.open(
-                urllib.request.Request(self.url + route, content, headers), timeout=180
+                urllib.request.Request(self.url + route, content, self._headers()), timeout=180
             ) as reply:
                 return reply.read().decode()
         except urllib.error.HTTPError as error:
             raise Refused(error.code, error.read().decode()) from None
+
+    def begin(self, route, body):
+        """POST, and return the connection without waiting for the reply."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=180)
+        connection.request("POST", route, json.dumps(body), self._headers())
+        return connection
+
+    def _headers(self):
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return {"Content-Type": "application/json"} | key
+
+    def client(self):
+        """The client that `Rollout` would use. Its `traits` are what `describe` returned."""
+        module = importlib.import_module(f"tms_integrations.{self.engine}.client")
+        keys = {"api_key": None, "admin_api_key": self.api_key}
+        client = module.for_server(client_http.Server(self.url, **keys, timeout=180))
+        client.traits = client.describe()
+        return client
 
     def post(self, route, **body):
         return json.loads(self.request(route, body) or "null")
@@ -123,6 +148,7 @@ class Server:
 
 
 class SGLangServer(Server):
+    engine = "sglang"
     graph_tag = "cuda_graph"
 
     def _launch(self, python):
@@ -157,14 +183,16 @@ class SGLangServer(Server):
 
 
 class VllmServer(Server):
+    engine = "vllm"
     graph_tag = "cudagraph"
+    module = "vllm.entrypoints.cli.main"
 
     def _launch(self, python):
-        command = [python, "-m", "vllm.entrypoints.cli.main", "serve", self.model]
+        command = [python, "-m", self.module, "serve", self.model]
         return command, launch.VLLM_ARGS, launch.vllm_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
 
-    def complete(self, prompt, count):
-        greedy = {"temperature": 0, "max_tokens": count, "ignore_eos": True}
+    def complete(self, prompt, count, **more):
+        greedy = {"temperature": 0, "max_tokens": count, "ignore_eos": True} | more
         reply = self.post("/v1/completions", prompt=prompt, return_token_ids=True, **greedy)
         return reply["choices"][0]["token_ids"]
 
@@ -188,6 +216,18 @@ class VllmServer(Server):
 
     def stats(self):
         return self.rpc("memory_saver_stats")
+
+
+class VllmWithoutKernels(VllmServer):
+    """For a test that runs over the fake driver. Its `env` has to name a FAKE_GPUS_FOLDER."""
+
+    module = "tests.engines.vllm_without_kernels"
+
+    def _launch(self, python):
+        command, args, variables = super()._launch(python)
+        args = args | dict.fromkeys(["compilation_config", "worker_extension_cls"])
+        args |= {"enforce_eager": True, "attention_backend": "TRITON_ATTN", "max_model_len": 64}
+        return command, args, variables
 
 
 def _words(value):
