@@ -5,6 +5,7 @@ import functools
 import os
 from contextlib import contextmanager
 
+import numpy as np
 import psutil
 import torch
 
@@ -13,14 +14,8 @@ from tests import fake_cuda
 MIB = 2**20
 
 
-def noise(nbytes, seed=0):
-    """Random bytes, made on the CPU because the fake driver runs none of torch's kernels."""
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (nbytes,), dtype=torch.uint8, generator=generator)
-
-
 def same(on_gpu, expected):
-    return torch.equal(on_gpu.cpu(), expected)
+    return np.array_equal(on_gpu.cpu().numpy(), expected.numpy())
 
 
 def gpu_bytes():

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.cuda
 
 IMPORTS = """if True:
         import pytest, torch
-        from tests.compat.probes import MIB, RawBuffer, frees, noise, same
+        from tests.compat.probes import MIB, RawBuffer, frees, same
+        from tests.support import noise
         from tms_integrations import MemorySaverError, OutOfMemoryError, torch_memory_saver as saver
         data = noise(64 * MIB)
 """
@@ -254,7 +255,7 @@ def test_expandable_segments_are_refused_until_the_last_one_is_gone(run):
 
 
 @pytest.mark.parametrize("env", [WHOLE_PROCESS, {"LD_PRELOAD": None}], ids=["hook", "no hook"])
-def test_ipc_refuses_a_managed_tensor_and_takes_a_copy_made_in_disable(run, env):
+def test_ipc_takes_a_managed_tensor_and_a_copy_made_in_disable(run, env):
     run(
         """
         import hashlib
@@ -263,12 +264,12 @@ def test_ipc_refuses_a_managed_tensor_and_takes_a_copy_made_in_disable(run, env)
         reader = Reader()
         with saver.region(enable_cpu_backup=True):
             managed = data.cuda()
-        with pytest.raises(RuntimeError, match="invalid argument"):
-            reader.digest(managed)
+        expected = hashlib.sha256(data.numpy()).hexdigest()
+        assert reader.digest(managed) == expected
         saver.pause()
         with saver.disable():
             staged = saver.get_cpu_backup(managed).cuda()
-        assert reader.digest(staged) == hashlib.sha256(data.numpy()).hexdigest()
+        assert reader.digest(staged) == expected
         reader.close()
         """,
         env,

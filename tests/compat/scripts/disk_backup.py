@@ -7,7 +7,8 @@ from pathlib import Path
 
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, frees, noise, same
+from tests.compat.probes import MIB, frees, same
+from tests.support import noise
 
 
 def bytes_in(folder):

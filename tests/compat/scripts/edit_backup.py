@@ -5,7 +5,8 @@ import sys
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, noise, same
+from tests.compat.probes import MIB, same
+from tests.support import noise
 
 saver.retain_cpu_backup = sys.argv[1] == "retain"
 original = noise(64 * MIB)

@@ -5,7 +5,8 @@ import sys
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, frees, noise, same
+from tests.compat.probes import MIB, frees, same
+from tests.support import noise
 
 saver.hook_mode = sys.argv[1]
 with saver.region(tag="buffers"):

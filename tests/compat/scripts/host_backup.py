@@ -5,8 +5,9 @@ import sys
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, frees, host_bytes, noise, same
+from tests.compat.probes import MIB, frees, host_bytes, same
 from tests.compat.scripts import use_hook_mode
+from tests.support import noise
 
 hook_mode, backend = sys.argv[1:]
 use_hook_mode(hook_mode)

@@ -6,7 +6,8 @@ import torch
 from torch_memory_saver import torch_memory_saver as saver
 
 from benchmarks.reader import Reader
-from tests.compat.probes import MIB, noise, same
+from tests.compat.probes import MIB, same
+from tests.support import noise
 
 reader = Reader()
 data = noise(4 * MIB)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, RawBuffer, frees, noise
+from tests.compat.probes import MIB, RawBuffer, frees
+from tests.support import noise
 
 assert saver._impl is None
 saver.hook_mode = "preload"

@@ -5,7 +5,8 @@ import os
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, host_bytes, noise, same
+from tests.compat.probes import MIB, host_bytes, same
+from tests.support import noise
 
 if "TMS_RETAIN_CPU_BACKUP" not in os.environ:
     saver.retain_cpu_backup = True

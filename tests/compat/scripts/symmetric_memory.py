@@ -4,7 +4,8 @@ import torch
 from torch.cuda.memory import _cuda_beginAllocateCurrentThreadToPool, _cuda_endAllocateToPool
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, frees, noise, same
+from tests.compat.probes import MIB, frees, same
+from tests.support import noise
 
 data = noise(64 * MIB, 0)
 source, shared, symmetric = data.cuda(), torch.cuda.graph_pool_handle(), torch.cuda.MemPool()

@@ -5,8 +5,9 @@ import sys
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, frees, noise, same
+from tests.compat.probes import MIB, frees, same
 from tests.compat.scripts import use_hook_mode
+from tests.support import noise
 
 use_hook_mode(sys.argv[1])
 data = noise(64 * MIB)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch_memory_saver import torch_memory_saver as saver
 
-from tests.compat.probes import MIB, RawBuffer, frees, noise, same
+from tests.compat.probes import MIB, RawBuffer, frees, same
+from tests.support import noise
 
 data = noise(64 * MIB)
 before_first_use = data.cuda()
