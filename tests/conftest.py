@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import fake_cuda
+from tests import fake_cuda, fork_server
 from tests import neighbour as neighbour_module
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -166,20 +166,20 @@ def python_environment(env=None):
 def run_python(tmp_path):
     """Runs code as a script in a new interpreter, and returns the CompletedProcess (text).
 
-    Fails the test with the output if the exit code is not 0, unless `check` is false.
+    Fails the test with the output if the exit code is not 0, unless `check` is false. The
+    interpreter has already imported torch, unless `fresh` is true.
     """
 
-    def run(code, env=None, *, check=True, timeout=180):
+    def run(code, env=None, *, check=True, fresh=False, timeout=180):
         script = tmp_path / f"script_{next(_serial)}.py"
         script.write_text(textwrap.dedent(code))
-        result = subprocess.run(
-            [sys.executable, str(script)],
-            env=python_environment(env),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+        variables = python_environment(env)
+        if fresh:
+            options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+            command = [sys.executable, script]
+            result = subprocess.run(command, env=variables, timeout=timeout, **options)
+        else:
+            result = fork_server.run(script, variables, timeout)
         if check and result.returncode:
             pytest.fail(f"exit code {result.returncode}\n{result.stdout}\n{result.stderr}", False)
         return result

@@ -25,14 +25,17 @@ def test_wrong_usage_exits_with_2(command, arguments):
 
 
 def test_parsing_arguments_does_not_import_torch(run_python):
-    run_python("""
+    run_python(
+        """
         import contextlib, sys
         from tms_integrations.cli import main
 
         with contextlib.suppress(SystemExit):
             main(["--help"])
         assert "torch" not in sys.modules
-    """)
+    """,
+        fresh=True,
+    )
 
 
 def fail_with(monkeypatch, error):

@@ -28,7 +28,9 @@ print(json.dumps({name: describe(member) for name, member in members if name[0] 
 
 @pytest.fixture
 def run(run_python):
-    return lambda code, env=None: run_python(code, {**launch.overlay_variables(), **(env or {})})
+    return lambda code, env=None: run_python(
+        code, {**launch.overlay_variables(), **(env or {})}, fresh=True
+    )
 
 
 @pytest.fixture
@@ -43,7 +45,9 @@ def other_package(tmp_path):
 
 def test_the_saver_has_upstreams_signatures(run, run_python):
     launch.upstream_variables()
-    assert json.loads(run(SIGNATURES).stdout) == json.loads(run_python(SIGNATURES).stdout)
+    assert json.loads(run(SIGNATURES).stdout) == json.loads(
+        run_python(SIGNATURES, fresh=True).stdout
+    )
 
 
 def test_the_folder_shadows_nothing_else():
@@ -170,6 +174,7 @@ def test_install_serves_this_process_and_its_children(run_python, other_package)
         subprocess.run([sys.executable, "-c", "import torch_memory_saver as t; print(t.__file__)"])
         """,
         other_package,
+        fresh=True,
     )
     assert result.stdout.splitlines() == [str(OVERLAY / "torch_memory_saver/__init__.py")] * 2
 
@@ -186,6 +191,7 @@ def test_install_refuses_once_another_package_is_imported(run_python, other_pack
         assert (sys.path, os.environ) == before
         """,
         other_package,
+        fresh=True,
     )
 
 

@@ -37,7 +37,7 @@ def test_sglang_engine(run_python, model, tmp_path):
                 engine.shutdown()
     """
     env = launch.sglang_environment(tmp_path) | {"TMS_BACKUP": "disk"}
-    assert "finished" in run_python(script, env, timeout=800).stdout
+    assert "finished" in run_python(script, env, timeout=800, fresh=True).stdout
 
 
 @pytest.mark.vllm
@@ -74,7 +74,7 @@ def test_vllm_in_the_trainers_process_keeps_kv_while_dropping_weights(run_python
         print("finished")
     """
     env = launch.vllm_environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMS_PREPARE": "1"}
-    result = run_python(script, env, timeout=800)
+    result = run_python(script, env, timeout=800, fresh=True)
     assert "finished" in result.stdout
     output = result.stdout + result.stderr
     assert "tms_integrations/" not in output and "Exception ignored" not in output

@@ -135,19 +135,25 @@ def test_the_release_check_names_what_a_source_lacks(tmp_path):
 
 
 def test_status_imports_no_engine(run_python):
-    run_python("""
+    run_python(
+        """
         import sys
         from tms_integrations import sglang, vllm
 
         sglang.status(), vllm.status()
         assert not {"sglang", "vllm"} & set(sys.modules)
-    """)
+    """,
+        fresh=True,
+    )
 
 
 def test_the_clients_import_without_torch(run_python):
-    run_python("""
+    run_python(
+        """
         import sys
         import tms_integrations.sglang.client, tms_integrations.vllm.client
 
         assert not {"torch", "sglang", "vllm"} & set(sys.modules)
-    """)
+    """,
+        fresh=True,
+    )

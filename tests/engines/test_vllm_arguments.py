@@ -90,4 +90,4 @@ def test_llm_takes_the_keyword_in_a_script_that_never_imports_us(run_python, tmp
         assert not [f for f in sys.meta_path if type(f).__module__.startswith("tms_integrations")]
         assert "libtmsi" not in open("/proc/self/maps").read()
     """
-    assert "[True, True, False]" in run_python(script, launch.vllm_environment()).stdout
+    assert "[True, True, False]" in run_python(script, launch.vllm_environment(), fresh=True).stdout

@@ -87,9 +87,12 @@ def test_each_process_draws_its_own_key(run_python):
         library = reference.library()
         return ctypes.string_at(library.process_key(), library.key_size())[-32:].hex()
 
-    other = run_python("""
+    other = run_python(
+        """
         import ctypes
         from tests.native.reference import library
         print(ctypes.string_at(library().process_key(), library().key_size())[-32:].hex())
-    """)
+    """,
+        fresh=True,
+    )
     assert tail() == tail() != other.stdout.strip()

@@ -37,7 +37,7 @@ def test_a_sample_runs(run_python, code):
         from tests import fake_cuda
 
         env |= {"CUDA_VISIBLE_DEVICES": ""} if fake_cuda.active() else {}  # it computes nothing
-    assert "Traceback" not in run_python(code, env).stderr
+    assert "Traceback" not in run_python(code, env, fresh=True).stderr
 
 
 @pytest.mark.parametrize("code", samples("engine"))

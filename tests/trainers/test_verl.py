@@ -22,7 +22,9 @@ def test_the_real_engine_trains_saves_loads_and_exports_as_without_offloading(
             ranks.run(verl_engine.check, "{computing}")
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if computing == "cpu" else {}
-    result = run_python(code, {"TMS_OFFLOAD": "1", "HF_HUB_OFFLINE": "1", **hidden}, timeout=300)
+    result = run_python(
+        code, {"TMS_OFFLOAD": "1", "HF_HUB_OFFLINE": "1", **hidden}, timeout=300, fresh=True
+    )
     assert result.stdout.count("same as without") == 2
 
 
@@ -33,7 +35,7 @@ def test_without_the_variable_the_plugin_changes_and_imports_nothing(run_python)
         import tms_integrations.trainers.verl
         assert sys.meta_path == finders and not {"torch", "trl", "verl"} & sys.modules.keys()
     """
-    run_python(code, {"TMS_OFFLOAD": None})
+    run_python(code, {"TMS_OFFLOAD": None}, fresh=True)
 
 
 def test_a_misspelt_value_is_reported_although_verl_hides_the_error(run_python):
@@ -42,7 +44,10 @@ def test_a_misspelt_value_is_reported_although_verl_hides_the_error(run_python):
         with contextlib.suppress(Exception):
             import tms_integrations.trainers.verl
     """
-    assert "TMS_OFFLOAD='ture' is not valid" in run_python(code, {"TMS_OFFLOAD": "ture"}).stderr
+    assert (
+        "TMS_OFFLOAD='ture' is not valid"
+        in run_python(code, {"TMS_OFFLOAD": "ture"}, fresh=True).stderr
+    )
 
 
 def test_an_engine_that_lacks_a_target_is_refused_by_name(run_python, tmp_path):
@@ -50,5 +55,5 @@ def test_an_engine_that_lacks_a_target_is_refused_by_name(run_python, tmp_path):
     folder.mkdir(parents=True)
     (tmp_path / "verl/__init__.py").write_text("import tms_integrations.trainers.verl")
     (folder / "transformer_impl.py").write_text("class FSDPEngine:\n    def to(self): ...")
-    result = run_python(f"import {ENGINE}", {"TMS_OFFLOAD": "1"}, check=False)
+    result = run_python(f"import {ENGINE}", {"TMS_OFFLOAD": "1"}, check=False, fresh=True)
     assert result.returncode and "lacks save_checkpoint, load_checkpoint" in result.stderr
