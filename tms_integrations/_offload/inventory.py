@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tms_integrations._torch import training
-from tms_integrations._torch.tensors import storages_in, tensors_in
+from tms_integrations._torch.tensors import own_attributes, storages_in, tensors_in
 
 Thing = torch.nn.Module | torch.optim.Optimizer | torch.Tensor
 
@@ -57,13 +57,8 @@ class Inventory:
             module.reshard()  # type: ignore[operator]  # the root stays gathered after a forward
             self.entry_points.append(module)
         for path, module in modules:
-            for name, value in (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-                *vars(module).items(),
-            ):
-                if isinstance(value, torch.Tensor):
-                    self._add(f"{path}.{name}", value, self.model)
+            for name, value in own_attributes(module):
+                self._add(f"{path}.{name}", value, self.model)
             self._buckets += training.ddp_buckets(module)
         for path, module in sharded:
             for name, hidden in training.fsdp2_tensors(module):
@@ -77,7 +72,7 @@ class Inventory:
         for owner, state in optimizer.state.items():
             label = self._names.get(id(owner), kind)
             for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
-                for tensor in [value] if isinstance(value, torch.Tensor) else tensors_in(value):
+                for tensor in tensors_in(value):
                     self._add(f"{key} of {label}", tensor, self.optimizer)
 
     def on_gpu(self) -> bool:

@@ -8,7 +8,19 @@ from torch.utils import _pytree
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in nested lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):  # the usual case, for which pytree is slow
+        return [value]
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def own_attributes(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """A module's own parameters, buffers and plain tensor attributes. A tie is listed twice."""
+    return [
+        (name, value)
+        for table in (module._parameters, module._buffers, vars(module))
+        for name, value in table.items()
+        if isinstance(value, torch.Tensor)
+    ]
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
