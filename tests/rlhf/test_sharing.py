@@ -349,7 +349,9 @@ def test_the_trainer_can_save_after_the_engine_is_killed(process, tmp_path):
     with pytest.raises(RolloutError), rollout.step(model):
         process.kill()
     model.unload().save_pretrained(tmp_path)
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, use_kernels=False
+    ).state_dict()
     torch.testing.assert_close(saved, weights, rtol=0, atol=0)
 
 
