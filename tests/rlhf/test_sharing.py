@@ -85,7 +85,8 @@ def test_a_step_releases_no_weights_and_sends_only_the_adapter(start, kind, tag,
     engine, model = start(kind), adapted(on_meta())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     rollout = Rollout(engine.url)
-    rollout.share_weights(model)
+    with torch.inference_mode():
+        rollout.share_weights(model)
     trainer = offload(model, optimizer, tag=tag)
     trainer.pause()
     (warning,) = warned()
@@ -340,19 +341,23 @@ def process():
     started.kill()
 
 
-def test_the_trainer_can_save_after_the_engine_is_killed(process, tmp_path):
+def test_the_trainer_can_save_and_share_anew_after_the_engine_is_killed(start, process, tmp_path):
     weights = llama().state_dict()
     url = process.value("doubles.Server(lora_doubles.on_gpu(lora_doubles.Vllm, w)).url", w=weights)
     rollout, model = Rollout(url), adapted(on_meta())
     rollout.share_weights(model)
     rollout.update_weights(model)
+    assert f"process {process.process.pid}" in str(_memory.stats())
     with pytest.raises(RolloutError), rollout.step(model):
         process.kill()
-    model.unload().save_pretrained(tmp_path)
+    (base := model.unload()).save_pretrained(tmp_path)
     saved = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, use_kernels=False
     ).state_dict()
     torch.testing.assert_close(saved, weights, rtol=0, atol=0)
+    Rollout(start().url).share_weights(base)
+    assert f"process {process.process.pid}" not in str(_memory.stats())
+    assert is_shared(base.lm_head.weight)
 
 
 def test_the_engine_can_release_again_after_the_trainer_is_killed_in_a_step(start, process, saver):

@@ -34,6 +34,7 @@ class _Wanted(NamedTuple):
         return next(iter(self.tensors))
 
 
+@torch.inference_mode(False)  # A backward pass cannot use tensors that were made in that mode.
 def share(module: torch.nn.Module, replicas: Sequence[Replica]) -> None:
     try:
         shared, others = _new_values(module, replicas)
