@@ -171,8 +171,9 @@ WRITES = {
     "max_norm": lambda model: torch.nn.functional.embedding(
         TOKENS.cuda(), first(model), max_norm=1
     ),
-    "broadcast": lambda model: torch.distributed.broadcast(first(model), 0),
 }
+if torch.__version__ >= "2.14":  # The collectives of 2.11 ask no subclass.
+    WRITES["broadcast"] = lambda model: torch.distributed.broadcast(first(model), 0)
 
 
 def optimize(weight, kind, **options):

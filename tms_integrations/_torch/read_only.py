@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from tms_integrations._torch import modes
 from tms_integrations._torch.tensors import own_storage, tensors_in
@@ -37,7 +38,11 @@ class ReadOnly(torch.Tensor):
                     "from the same memory. To merge an adapter or to change the base, do that on "
                     "a copy.deepcopy() of the model, or on one that is loaded anew"
                 )
-            return _with_read_only_views(func(*args, **kwargs), (args, kwargs))
+            given = args, kwargs
+            if modes.is_operator(func):
+                # torch 2.11 first runs compiled code in a mode that fails on any subclass.
+                args, kwargs = _pytree.tree_map_only(ReadOnly, _unchecked, given)
+            return _with_read_only_views(func(*args, **kwargs), given)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self._plain(torch.Tensor.clone)
@@ -100,6 +105,10 @@ def _change(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
         written.append(kwargs["out"])
     writes = written and any(isinstance(one, ReadOnly) for one in tensors_in(written))
     return f"write with {name} to" if writes else None
+
+
+def _unchecked(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(torch.Tensor, tensor)  # type: ignore[arg-type]
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
