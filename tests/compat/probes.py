@@ -15,7 +15,7 @@ MIB = 2**20
 
 
 def same(on_gpu, expected):
-    return np.array_equal(on_gpu.cpu().numpy(), expected.numpy())
+    return np.array_equal(*(one.cpu().view(torch.uint8).numpy() for one in (on_gpu, expected)))
 
 
 def gpu_bytes():
