@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers asks its hub for a CUDA model's kernels
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
