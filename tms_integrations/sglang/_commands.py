@@ -11,8 +11,11 @@ from typing import Any
 
 _PREFIX = "tms-integrations: "
 
+# Beside "weights" in a release, this tag keeps them even without --enable-weights-cpu-backup.
+KEEP_PARAMETERS = "keep_parameters"
 
-def encode(name: str, **arguments: Any) -> dict[str, int]:
+
+def encode(name: str, /, **arguments: Any) -> dict[str, int]:
     """`name` is a method of `_rollout.Commands`."""
     return {_PREFIX + json.dumps([name, arguments]): 1}
 

@@ -6,7 +6,7 @@ ranks agree on the outcome, and a failure is undone and reported to the caller.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.errors import OutOfMemoryError
 from tms_integrations.sglang import DISCARD_PARAMETERS, _failures
 from tms_integrations.sglang._adapter import Adapter, backups_of
+from tms_integrations.sglang._commands import KEEP_PARAMETERS
 from tms_integrations.sglang._models import SchedulerModels
 from tms_integrations.sglang._ranks import Ranks
 from tms_integrations.sglang._releases import Features
@@ -40,6 +41,7 @@ class Hooks:
         self._features = features
         self._logger = logger
         self._drafts: list[Any] = []
+        self.idle_report: Callable[[], dict[str, Any]] = dict
         self.ranks = Ranks()
         if features.has_safe_control:
             from tms_integrations.sglang._stages import StagedRanks
@@ -68,6 +70,8 @@ class Hooks:
         memory.ready(backups_of(sorted(self._adapter.kept)), prepare_by_default=True)
 
     def release(self, original: _Handler, updater: Any, request: Any) -> Any:
+        if refusal := self._refusal_if_shared(request):
+            return io_struct.ReleaseMemoryOccupationReqOutput(success=False, message=refusal)
         with self._adapter.collecting_pauses() as tags:
             reply = original(updater, request)
         if refusal := self.ranks.first(None if reply.success else reply.message):
@@ -81,20 +85,27 @@ class Hooks:
         # With an unknown tag, the handler only checks that it is idle.
         busy = self.ranks.first_failure(lambda: original(updater, type(request)(tags=[_NO_TAG])))
         updater.offload_tags.discard(_NO_TAG)
-        refusal = f"Memory was not released. {busy}" if busy else None
+        refusal = f"Memory was not released. {busy}" if busy else self._refusal_if_shared(request)
         asked = request.tags or GPU_MEMORY_ALL_TYPES
         active = sorted(set(GPU_MEMORY_ALL_TYPES).intersection(asked) - updater.offload_tags)
-        if active and not busy:
+        if active and not refusal:
             with self._adapter.collecting_pauses() as tags:
                 original(updater, type(request)(tags=active))
             refusal = self._pause(updater, request, tags)
         reply = io_struct.ReleaseMemoryOccupationReqOutput()
-        return self._failed(reply, Failure("MemorySaverError", refusal)) if refusal else reply
+        return self.failed(reply, Failure("MemorySaverError", refusal)) if refusal else reply
+
+    def _refusal_if_shared(self, request: Any) -> str | None:
+        if WEIGHTS not in (request.tags or GPU_MEMORY_ALL_TYPES):
+            return None
+        state = self._adapter.memory.require_weights()
+        failure = self.ranks.first_failure(lambda: state.require_unshared("release"))
+        return f"Memory was not released. {failure}" if failure else None
 
     def _pause(self, updater: Any, request: Any, tags: list[str]) -> str | None:
         """Pause the tags that SGLang's handler has collected, or undo it and say why."""
         memory = self._adapter.memory
-        release = self._plan(tags, discard=DISCARD_PARAMETERS in (request.tags or ()))
+        release = self._plan(tags, asked=request.tags or ())
         failure, state = None, "was not released"
         if self.ranks.are_several():
             failure = self.ranks.first_failure(lambda: memory.reserve(release))
@@ -108,9 +119,11 @@ class Hooks:
             state = "is released in part; resume it"
         return f"Memory {state}. {failure}"
 
-    def _plan(self, tags: list[str], discard: bool) -> Release:
+    def _plan(self, tags: list[str], asked: Collection[str]) -> Release:
         backups, models = backups_of(tags), self._models
-        if WEIGHTS in tags and discard:
+        if WEIGHTS in tags and KEEP_PARAMETERS in asked:
+            return Release(backups | {WEIGHTS: settings.BACKUP.get()})
+        if WEIGHTS in tags and DISCARD_PARAMETERS in asked:
             return Release(backups | {WEIGHTS: settings.BACKUP.get()}, models.replaceable())
         if WEIGHTS in tags and not self._adapter.keeps_target:
             drafts_too = WEIGHTS not in self._adapter.kept
@@ -123,24 +136,29 @@ class Hooks:
 
     def resume(self, original: _Handler, updater: Any, request: Any) -> Any:
         tags = sorted(updater.offload_tags.intersection(request.tags or GPU_MEMORY_ALL_TYPES))
-        resumed: list[str] = []
-        failure = self.ranks.first_failure(lambda: resumed.extend(self._resume(tags)))
         reply = io_struct.ResumeMemoryOccupationReqOutput()
-        if failure is None:
-            return original(updater, type(request)(tags=tags)) if tags else reply
-        # If this fails too, it is logged, and the next resume has less to do.
-        with suppress(Exception):
-            self._adapter.memory.undo_resume(resumed)
-        return self._failed(reply, failure)
+        if failure := self.resume_on_all_ranks(tags):
+            return self.failed(reply, failure)
+        return original(updater, type(request)(tags=tags)) if tags else reply
 
-    def _failed(self, reply: Any, failure: Failure) -> Any:
+    def resume_on_all_ranks(self, tags: list[str], timeout: float | None = None) -> Failure | None:
+        """Only the memory. SGLang's handler has to follow."""
+        resumed: list[str] = []
+        failure = self.ranks.first_failure(lambda: resumed.extend(self._resume(tags, timeout)))
+        if failure is not None:
+            # If this fails too, it is logged, and the next resume has less to do.
+            with suppress(Exception):
+                self._adapter.memory.undo_resume(resumed)
+        return failure
+
+    def failed(self, reply: Any, failure: Failure) -> Any:
         if not self.ranks.all_take_part():
             raise failure.as_error()  # This ends the server, so that no rank serves alone.
         return _failures.attach(reply, failure)
 
-    def _resume(self, tags: list[str]) -> list[str]:
+    def _resume(self, tags: list[str], timeout: float | None) -> list[str]:
         if self.ranks.all_take_part():
-            return self._adapter.memory.resume(tags)
+            return self._adapter.memory.resume(tags, timeout)
         # The other ranks would go on without this one, so it cannot give up.
         while True:
             with suppress(OutOfMemoryError):
@@ -150,6 +168,7 @@ class Hooks:
     def internal_state(self, original: _Handler, scheduler: Any, request: Any) -> Any:
         reply = original(scheduler, request)
         report = self._adapter.memory.report(quick=True) | self.commands.report()
+        report |= self.idle_report()
         reply.internal_state["memory_saver"] = report | {"ranks": self.ranks.gather(report)}
         return reply
 

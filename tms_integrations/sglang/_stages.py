@@ -30,6 +30,8 @@ _RUN_TOGETHER = (
     io_struct.UpdateWeightsFromTensorReqInput,
     io_struct.EndWeightUpdateReqInput,
     io_struct.UpdateWeightFromDiskReqInput,
+    io_struct.UpdateWeightsFromIPCReqInput,
+    io_struct.CheckWeightsReqInput,
     io_struct.GetInternalStateReq,
     io_struct.SetInternalStateReq,
 )
@@ -110,6 +112,7 @@ class StagedRanks(Ranks):
             for _ in range(min(self.gather(len(self._held)))):
                 self._expected -= 1
                 request = self._held.popleft()
-                scheduler.send_control_output(scheduler._request_dispatcher(request), request)
+                if (reply := scheduler._request_dispatcher(request)) is not None:
+                    scheduler.send_control_output(reply, request)
         finally:
             self._stages = None

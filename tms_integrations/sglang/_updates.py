@@ -9,7 +9,7 @@ from sglang.srt.managers import io_struct
 
 from tms_integrations._engines.plugin.failures import Failure, attempt
 from tms_integrations._engines.plugin.weights import WeightState
-from tms_integrations.sglang import _commands
+from tms_integrations.sglang import _commands, _requests
 from tms_integrations.sglang._adapter import Adapter
 from tms_integrations.sglang._ranks import Ranks
 from tms_integrations.sglang._releases import Features
@@ -33,6 +33,8 @@ class UpdateHooks:
     def begin(self, original: _Handler, updater: Any, request: Any) -> Any:
         if updater._session is not None:
             return original(updater, request)  # It refuses.
+        if refusal := self._refusal_if_shared(request):
+            return refusal
         reply = self._agreed(
             lambda: original(updater, request),
             io_struct.BeginWeightUpdateReqOutput,
@@ -79,6 +81,8 @@ class UpdateHooks:
 
     def replace(self, original: _Handler, updater: Any, request: Any) -> Any:
         """For the updates that need no session."""
+        if refusal := self._refusal_if_shared(request):
+            return refusal
         self._state.update_started(finishes_after_load=True)
         return self._finished(original(updater, request))
 
@@ -96,6 +100,15 @@ class UpdateHooks:
                 torch.set_default_dtype(dtype)  # Older loaders leave the model's set if they raise.
 
         return self.replace(agreed, updater, request)
+
+    def check_weights(self, original: _Handler, updater: Any, request: Any) -> Any:
+        """One of this debugging aid's actions fills the weights with noise."""
+        writes = request.action == "reset_tensors"
+        return (writes and self._refusal_if_shared(request)) or original(updater, request)
+
+    def _refusal_if_shared(self, request: Any) -> Any:
+        failure = self._ranks.first_failure(lambda: self._state.require_unshared("update"))
+        return failure and _requests.refusal(request, str(failure))
 
     def _finished(self, reply: Any) -> Any:
         was_push = self._state.in_push
