@@ -71,7 +71,8 @@ class Engine:
             flush_cache=lambda **_: True,
             is_fully_idle=lambda **_: True,
         )
-        srt.scheduler.Scheduler.init_request_dispatcher(mock.Mock(weight_updater=self.updater))
+        scheduler = mock.Mock(weight_updater=self.updater, enable_lora=False)
+        srt.scheduler.Scheduler.init_request_dispatcher(scheduler)
 
     def release(self, tags=None):
         return self.updater.release_memory_occupation(

@@ -3,7 +3,7 @@
 import base64
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.managers import io_struct
@@ -11,6 +11,7 @@ from sglang.srt.utils import MultiprocessingSerializer
 from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
 from tms_integrations._engines.client.protocol import PROBE, Group
+from tms_integrations._engines.plugin import adapters, questions
 from tms_integrations._engines.plugin.failures import Failure, attempt
 from tms_integrations._engines.plugin.weights import WeightState
 from tms_integrations.sglang import _commands
@@ -19,9 +20,12 @@ from tms_integrations.sglang._ranks import Ranks, own_rank
 from tms_integrations.sglang._receiver import Receiver, require_success
 from tms_integrations.sglang._releases import Features
 
+if TYPE_CHECKING:
+    from tms_integrations.sglang._lora import PushedAdapter
+
 
 class Commands:
-    """The reply to a command is only a flag, so the cause of a failure goes into the report."""
+    """The reply to a command is only a flag, so an answer or a failure goes into the report."""
 
     def __init__(
         self, adapter: Adapter, ranks: Ranks, features: Features, logger: logging.Logger
@@ -31,7 +35,9 @@ class Commands:
         self._features = features
         self._logger = logger
         self._failure: str | None = None
+        self._answers: dict[str, Any] = {}  # by ticket, since several clients may ask at once
         self._paused = False
+        self._pushed_adapter: PushedAdapter | None = None
         self._receiver: Receiver | None = None
 
     def report(self) -> dict[str, Any]:
@@ -40,6 +46,8 @@ class Commands:
             "rank": own_rank(),
             "paused": self._paused,
             "command_failure": self._failure,
+            "answers": dict(self._answers),
+            "lora": self._lora_limits(),
         }
 
     def run(self, original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
@@ -55,6 +63,14 @@ class Commands:
 
     def _run(self, name: str, arguments: dict[str, Any]) -> None:
         getattr(self, f"_on_{name}")(**arguments)
+
+    def _lora_limits(self) -> dict[str, Any] | None:
+        if not self._ranks.scheduler.enable_lora:
+            return None
+        from tms_integrations.sglang._lora import served_targets
+
+        manager = self._updater.tp_worker.model_runner.lora_manager
+        return {"max_rank": manager.max_lora_rank, "targets": served_targets(manager)}
 
     @property
     def _state(self) -> WeightState:
@@ -93,6 +109,27 @@ class Commands:
             self._state.load_failed()  # Whoever opened it did not get to the end.
             self._updater.end_weight_update(io_struct.EndWeightUpdateReqInput())
         self._state.abandon_push()
+
+    def _on_answer(self, ticket: str, question: dict[str, Any], ranks: int) -> None:
+        self._answers[ticket] = questions.answer(question, self._state, self._place_among(ranks))
+
+    def _on_forget(self, ticket: str) -> None:
+        self._answers.pop(ticket, None)
+
+    def _on_set_adapter(
+        self, name: str, config: dict[str, Any], source: dict[str, Any], ranks: int
+    ) -> None:
+        from tms_integrations.sglang._lora import PushedAdapter
+
+        tensors = adapters.read(source, self._place_among(ranks))
+        self._pushed_adapter = self._pushed_adapter or PushedAdapter(self._ranks.scheduler)
+        with self._state.replacing_adapter(name):
+            self._pushed_adapter.replace(name, config, tensors)
+
+    def _on_remove_adapter(self) -> None:
+        if self._pushed_adapter:
+            with self._state.replacing_adapter(None):
+                self._pushed_adapter.remove()
 
     def _on_try_bucket(self, payloads: list[str]) -> None:
         monkey_patch_torch_reductions()

@@ -32,14 +32,18 @@ def reports(info: Info) -> list[dict[str, Any]]:
     return list({rank["worker"]: rank for state in states for rank in state["ranks"]}.values())
 
 
-def gpus(info: Info) -> tuple[str, ...]:
-    """Each rank's GPU, in the order of a bucket's handles: replica by replica.
+def reports_of_all_ranks(info: Info) -> list[dict[str, Any]]:
+    """`reports` in the order of a bucket's handles: replica by replica.
 
     It is empty without the plugin, and for a busy pipeline, which reports only its first stage.
     """
     several = replicas(info) > 1
     found = sorted(reports(info), key=lambda one: (one["dp_rank"] * several, one["rank"]))
-    return tuple(one["gpu"] for one in found) if len(found) == _ranks(info) else ()
+    return found if len(found) == ranks(info) else []
+
+
+def gpus(info: Info) -> tuple[str, ...]:
+    return tuple(one["gpu"] for one in reports_of_all_ranks(info))
 
 
 def traits(info: Info) -> Traits:
@@ -47,22 +51,26 @@ def traits(info: Info) -> Traits:
 
     plugin = bool(reports(info))
     unsupported = _unsupported(info)
+    lora = reports(info)[0].get("lora") if plugin else None
     return Traits(
-        ranks=_ranks(info),
+        ranks=ranks(info),
         gpus=gpus(info),
         verifies=plugin,
         keep_obstacle=None
-        if info["enable_weights_cpu_backup"]
+        if info["enable_weights_cpu_backup"] or lora  # An adapter needs its base back.
         else "SGLang keeps released weights only with --enable-weights-cpu-backup",
         release_obstacle=unsupported or _release_obstacle(info, plugin),
         ipc_obstacle=unsupported or _tensor_obstacle(info, plugin),
         nccl_obstacle=unsupported or _tensor_obstacle(info, plugin) or _nccl_obstacle(info, plugin),
         disk_obstacle=unsupported,
         sender=_sender.ProbingSender if plugin else _sender.Sender,
+        adapter_obstacle=unsupported or _adapter_obstacle(plugin, bool(lora)),
+        max_adapter_rank=lora["max_rank"] if lora else 0,
+        adapter_targets=frozenset(lora["targets"]) if lora else None,
     )
 
 
-def _ranks(info: Info) -> int:
+def ranks(info: Info) -> int:
     return int(info["tp_size"] * info["pp_size"]) * replicas(info)
 
 
@@ -86,6 +94,14 @@ def _release_obstacle(info: Info, plugin: bool) -> str | None:
             f"without the plugin, a repeated release or resume ends SGLang {info['version']}: "
             "run `tms-integrations doctor` in its environment, or use SGLang 1.0"
         )
+    return None
+
+
+def _adapter_obstacle(plugin: bool, has_lora: bool) -> str | None:
+    if not plugin:
+        return f"an adapter needs the plugin: {_PLUGIN}"
+    if not has_lora:
+        return "SGLang has LoRA off: pass --enable-lora, --max-lora-rank and --lora-target-modules"
     return None
 
 

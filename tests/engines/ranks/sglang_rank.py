@@ -134,6 +134,7 @@ class Rank(LlamaRank):
             pp_group=runtime_context.get_parallel().pp_group,
             tp_group=runtime_context.get_parallel().tp_group,
             rust_server=None,
+            enable_lora=False,
             ipc_channels=SimpleNamespace(send_to_tokenizer=sender),
             mbs=[],
             pause_state=SimpleNamespace(paused=False),

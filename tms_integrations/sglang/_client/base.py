@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import dataclasses
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from tms_integrations._engines.client.http import field, nothing
 from tms_integrations._engines.client.protocol import (
     TAGS,
+    Adapter,
     Bucket,
     Completion,
     EngineError,
@@ -71,8 +73,10 @@ class BaseClient(ABC):
     # `describe` sets these.
     _has_plugin = False
     _keeps_weights = False
+    _has_backup_flag = False
     _features = _releases.features(_releases.NEWEST)
     _replicas = 1
+    _ranks = 1
     _gpus: tuple[str, ...] = ()
 
     _group: Group | None = None  # the one that the ranks have joined, if no plugin knows it
@@ -100,11 +104,12 @@ class BaseClient(ABC):
         def read(info: Info) -> Traits:
             self._features = _releases.features(_traits.release(info))
             self._replicas = _traits.replicas(info)
+            self._has_backup_flag = info["enable_weights_cpu_backup"]
             return _traits.traits(info)
 
         traits = self._server_info(read)
         self._has_plugin, self._keeps_weights = traits.verifies, not traits.keep_obstacle
-        self._gpus = traits.gpus
+        self._gpus, self._ranks = traits.gpus, traits.ranks
         return traits
 
     def status(self) -> Status:
@@ -114,12 +119,15 @@ class BaseClient(ABC):
 
         def read(info: Info) -> Status:
             reports = _traits.reports(info)
-            tags = [(tag, one["tags"][tag]) for one in reports for tag in TAGS]
+            # An engine in an idle sleep takes its memory back by itself.
+            by_request = [one["tags"] for one in reports if not one.get("in_idle_sleep")]
+            weights = WeightsStatus.of([one["weights"] for one in reports])
+            releasable = [tag for tag in TAGS if not (tag == "weights" and weights.shared)]
             return Status(
                 admitting,
-                frozenset(tag for tag, stats in tags if stats["state"] == "paused"),
-                WeightsStatus.of([one["weights"] for one in reports]),
-                sum(stats["size_bytes"] for _, stats in tags),
+                frozenset(t for t in TAGS for one in by_request if one[t]["state"] == "paused"),
+                weights,
+                sum(one["tags"][tag]["size_bytes"] for one in reports for tag in releasable),
             )
 
         return self._server_info(read)
@@ -132,9 +140,12 @@ class BaseClient(ABC):
         self._flush_when_idle()
 
     def release(self, tags: Collection[Tag], keep_weights: bool) -> None:
-        # With this tag, the plugin backs up what no push replaces, even without the backup flag.
-        discard = "weights" in tags and not (keep_weights and self._keeps_weights)
-        extra = [DISCARD_PARAMETERS] if discard else []
+        extra = []
+        if "weights" in tags and not (keep_weights and self._keeps_weights):
+            # The plugin then backs up what no push replaces, even without the backup flag.
+            extra = [DISCARD_PARAMETERS]
+        elif "weights" in tags and not self._has_backup_flag:
+            extra = [_commands.KEEP_PARAMETERS]
         self._call("release_memory_occupation", tags=[*sorted(tags), *extra])
 
     def resume(self, tags: Collection[Tag]) -> None:
@@ -215,6 +226,30 @@ class BaseClient(ABC):
         request = {"model_path": folder, "load_format": "safetensors"}
         return self._outcome(self._call("update_weights_from_disk", **request))
 
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        if adapter is None:
+            self._command("remove_adapter")
+        else:
+            self._command("set_adapter", **vars(adapter), ranks=self._ranks)
+
+    def ask_ranks(self, question: dict[str, Any]) -> list[Any]:
+        ticket = uuid.uuid4().hex
+        try:
+            self._command("answer", ticket=ticket, question=question, ranks=self._ranks)
+            reports = self._server_info(_traits.reports_of_all_ranks)
+        except NoAnswerError:
+            raise
+        except EngineError:
+            self._command("forget", ticket=ticket)  # The other ranks may have answered.
+            raise
+        self._command("forget", ticket=ticket)
+        if not reports:
+            raise EngineError(
+                "the later stages of a pipeline cannot answer while it is running requests. "
+                "Try again when it is idle"
+            )
+        return [report["answers"][ticket] for report in reports]
+
     def commit(self, version: int) -> None:
         self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
         self._command("commit_push", version=version)
@@ -246,7 +281,7 @@ class BaseClient(ABC):
         target_only = self._features.target_only.get(operation, {})
         return {"load_format": "flattened_bucket", "flush_cache": False, **target_only}
 
-    def _command(self, name: str, **arguments: Any) -> None:
+    def _command(self, name: str, /, **arguments: Any) -> None:
         request = _commands.encode(name, **arguments)
         if not self._has_plugin or all(self._call("set_internal_state", server_args=request)):
             return
