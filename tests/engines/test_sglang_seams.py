@@ -349,3 +349,44 @@ def test_server_info_carries_the_table(srt, engine):
     assert report["worker"] == "dp0-rank0"
     assert report["tags"]["kv_cache"]["state"] == "paused"
     assert "kv_cache" in report["table"]
+
+
+@pytest.mark.parametrize(
+    ("release", "changes", "cause"),
+    [
+        ((1, 0), {"pp_size": 2, "dp_size": 2}, None),
+        ((0, 5, 23), {"pp_size": 2}, "--pp-size"),
+        ((1, 0), {"enable_weights_cpu_backup": False}, "before SGLang loaded its plugins"),
+        ((1, 0), {"tp_size": 2, "attn_dp_size": 2}, "attention data parallelism"),
+        ((1, 0), {"disaggregation_mode": "decode"}, "disaggregation"),
+        ((1, 0), {"nnodes": 2}, "--nnodes"),
+        ((1, 0), {"weight_cache_mode": "client"}, "--weight-cache-mode"),
+    ],
+)
+def test_set_ups_that_cannot_idle_are_named(srt, release, changes, cause):
+    from sglang.srt.server_args import ServerArgs
+
+    from tms_integrations.sglang import _releases
+    from tms_integrations.sglang._idle.launch import _conflicts
+
+    features = _releases.features(release)
+    flags = {"enable_memory_saver": True, "enable_weights_cpu_backup": True} | changes
+    found = list(_conflicts(features.arguments(ServerArgs(model_path="dummy", **flags)), features))
+    assert [cause in one for one in found] == ([True] if cause else [])
+
+
+def test_a_server_expects_its_warm_up_a_little_beyond_a_clients_request(monkeypatch):
+    from tms_integrations.sglang._idle import warm_up
+
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(warm_up, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    warm_up.announce(False)
+    assert not warm_up.WarmUp().is_expected()
+    warm_up.announce(True)
+    overtaken, forgotten = warm_up.WarmUp(), warm_up.WarmUp()
+    overtaken.saw_request()
+    expected = []
+    for clock.now in (102.0, 110.0, 161.0):
+        expected.append((overtaken.is_expected(), forgotten.is_expected()))
+    assert expected == [(True, True), (False, True), (False, False)]

@@ -21,6 +21,7 @@ _SUPPORT = Support(
         *_targets.when_enabled(_releases.features(release)),
     ),
     fallback="its own memory saver",
+    feature_targets=lambda release: _targets.for_idling(_releases.features(release)),
 )
 
 

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from tms_integrations._engines.plugin.failures import Failure
+from tms_integrations._engines.plugin.refusals import causes_of_this_request
 
 _PREFIX = "tms-integrations failure: "
 
@@ -26,6 +27,13 @@ def carried_by(reply: Any) -> Failure | None:
     return None
 
 
+def in_release_reply(reply: Any) -> Failure | None:
+    """Since SGLang 1.0, this reply has fields of its own for a refusal."""
+    if getattr(reply, "success", True):
+        return carried_by(reply)
+    return Failure("MemorySaverError", reply.message)
+
+
 def check(reply: Any) -> Any:
     """Return `reply`, or raise the failure that it carries."""
     failure = carried_by(reply)
@@ -37,6 +45,8 @@ def check(reply: Any) -> Any:
     error.status_code = (
         HTTPStatus.SERVICE_UNAVAILABLE if may_pass else HTTPStatus.INTERNAL_SERVER_ERROR
     )
+    if may_pass:  # With idling, that may hit any route, and most ignore the attribute.
+        causes_of_this_request().append(failure.message)
     raise error
 
 

@@ -10,6 +10,7 @@ from tms_integrations import settings
 from tms_integrations._engines.plugin import patching
 from tms_integrations._engines.plugin.support import Support, switched_off
 from tms_integrations.sglang import _failures, _ray, _releases, _targets
+from tms_integrations.sglang._idle import launch
 
 logger = logging.getLogger("tms_integrations.sglang")
 
@@ -26,6 +27,8 @@ def register(support: Support) -> None:
             _log_plugin_off(support, reason)
         else:
             patching.apply(_targets.AT_LOAD, hooks)
+            if launch.prepare(support, logger) and _targets.SCHEDULER_MODULE in sys.modules:
+                _our_adapter(support)  # An idling engine needs its hooks before it loads its model.
     except (ImportError, AttributeError) as error:
         _log_plugin_off(support, support.does_not_fit(error))
 
@@ -40,10 +43,9 @@ class _Hooks:
         return (enable and _our_adapter(self._support)) or original(enable)
 
     def before_launch(self, original: Callable[..., Any], arguments: Any) -> Any:
-        # Only a launch with Ray has imported this module.
-        actors = sys.modules.get("sglang.srt.ray.scheduler_actor")
-        if actors and arguments.enable_memory_saver:
-            _ray.load_plugins_in(actors.SchedulerActor)
+        launch.check(self._support, logger, arguments)
+        if (actor_class := _ray.actor_class()) and arguments.enable_memory_saver:
+            _ray.load_plugins_in(actor_class)
         return original(arguments)
 
 
@@ -70,6 +72,11 @@ def _our_adapter(support: Support) -> Any:
         adapter = _adapter.Adapter(support.title(), features, logger)
         hooks = _scheduler.Hooks(adapter, features, logger)
         patching.apply(_targets.when_enabled(features), hooks)
+        if launch.prepare(support, logger):
+            from tms_integrations.sglang._idle.ranks import IdleHooks
+
+            idle_hooks = IdleHooks(adapter, hooks, features, logger)
+            patching.apply(_targets.idle_scheduler(features), idle_hooks)
     except (ImportError, AttributeError) as error:
         _log_plugin_off(support, support.does_not_fit(error))
         return None

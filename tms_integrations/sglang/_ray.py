@@ -5,9 +5,15 @@ launcher's.
 """
 
 import os
+import sys
 from typing import Any
 
 _SGLANG_VARIABLES = ("SGLANG_PLUGINS", "SGLANG_MEMORY_SAVER_CUDA_GRAPH")
+
+
+def actor_class() -> Any:
+    """None without Ray, since only a launch with Ray imports this module of SGLang."""
+    return getattr(sys.modules.get("sglang.srt.ray.scheduler_actor"), "SchedulerActor", None)
 
 
 def load_plugins_in(actor_class: Any) -> None:

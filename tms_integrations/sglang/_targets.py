@@ -3,9 +3,11 @@
 from tms_integrations.sglang._releases import Features
 
 _MANAGERS = "sglang.srt.managers"
-_SCHEDULER = f"{_MANAGERS}.scheduler:Scheduler"
+SCHEDULER_MODULE = f"{_MANAGERS}.scheduler"
+_SCHEDULER = f"{SCHEDULER_MODULE}:Scheduler"
 _PIPELINE = f"{_MANAGERS}.scheduler_pp_mixin:SchedulerPPMixin"
-_CHECKPOINTS = f"{_MANAGERS}.scheduler_components.checkpoint_manager:SchedulerCheckpointManager"
+_PARTS = f"{_MANAGERS}.scheduler_components"
+_CHECKPOINTS = f"{_PARTS}.checkpoint_manager:SchedulerCheckpointManager"
 
 ADAPTER = {"sglang.srt.utils.torch_memory_saver_adapter:TorchMemorySaverAdapter.create": "create"}
 
@@ -29,6 +31,7 @@ def when_enabled(features: Features) -> dict[str, str]:
         f"{updater}.update_weights_from_distributed": "updates.load",
         f"{updater}.update_weights_from_disk": "updates.replace_from_disk",
         f"{updater}.update_weights_from_ipc": "updates.replace",
+        f"{updater}.check_weights": "updates.check_weights",
     }
     with_sessions = {
         f"{updater}.begin_weight_update": "updates.begin",
@@ -52,3 +55,32 @@ def when_enabled(features: Features) -> dict[str, str]:
         | (with_sessions if features.has_sessions else without_sessions)
         | (with_safe_control if features.has_safe_control else without_safe_control)
     )
+
+
+# The rest is patched only with TMS_IDLE_SLEEP.
+IDLE_FRONT_END = {
+    f"{_MANAGERS}.tokenizer_manager:TokenizerManager._handle_abort_finish_reason": "aborted"
+}
+
+
+def idle_launch(features: Features) -> dict[str, str]:
+    return {f"sglang.srt.server_args:ServerArgs.{features.resolver}": "resolve"}
+
+
+def idle_scheduler(features: Features) -> dict[str, str]:
+    updater = f"{_MANAGERS}.{features.updater_class}"
+    return {
+        f"{_SCHEDULER}.__init__": "constructing",
+        "sglang.srt.distributed.parallel_state:init_world_group": "ranks_have_met",
+        f"{_SCHEDULER}.init_request_dispatcher": "started",
+        f"{_SCHEDULER}.set_internal_state": "step",
+        f"{_MANAGERS}.{features.receiver_class}.recv_requests": "receive",
+        f"{updater}.release_memory_occupation": "release",
+        f"{updater}.resume_memory_occupation": "resume",
+        f"{updater}.init_weights_update_group": "join",
+    }
+
+
+def for_idling(features: Features) -> list[str]:
+    """A release that lacks any of these cannot idle."""
+    return [*IDLE_FRONT_END, *idle_launch(features), *idle_scheduler(features)]
