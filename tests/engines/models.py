@@ -40,12 +40,12 @@ SHAPES = {
 }
 
 
-def write_llama(folder, size="tiny", seed=1):
+def write_llama(folder, size="tiny", seed=1, **changes):
     """Returns the folder's name. Only "tiny" gets weights: load others with the dummy format."""
     import torch
     import transformers
 
-    shape = SHAPES[size]
+    shape = SHAPES[size] | changes
     config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **shape)
     if size != "tiny":
         config.save_pretrained(folder)

@@ -33,21 +33,21 @@ class _HostKernels(DispatchMode):
         if not on_gpu or func.is_view or func.overloadpacket.__name__ in _NO_KERNEL:
             return func(*args, **kwargs or {})
         torch.cuda.synchronize()
-        on_host = [_on_host(one) for one in leaves]
-        originals = {id(alias): one for alias, one in zip(on_host, leaves, strict=True)}
-        args, kwargs = _pytree.tree_unflatten(on_host, structure)
+        aliases = [on_host(one) for one in leaves]
+        originals = {id(alias): one for alias, one in zip(aliases, leaves, strict=True)}
+        args, kwargs = _pytree.tree_unflatten(aliases, structure)
 
         def placed(result):
             if id(result) in originals or target.type != "cuda":
                 return originals.get(id(result), result)
             made = torch.empty_like(result, device=target)
-            _on_host(made).copy_(result)
+            on_host(made).copy_(result)
             return made
 
         return _pytree.tree_map_only(torch.Tensor, placed, func(*args, **kwargs))
 
 
-def _on_host(value):
+def on_host(value):
     if isinstance(value, torch.device) and value.type == "cuda":
         return torch.device("cpu")
     if not (isinstance(value, torch.Tensor) and value.is_cuda):
