@@ -1,11 +1,13 @@
 """Offers of memory under a tag, and the processes that hold it."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -273,11 +275,12 @@ os.read(near, 5)
     wait_until(lambda: "Shared" not in repr(saver.stats()))
 
 
-def test_the_tensors_of_a_killed_owner_stay_readable(remote):
+def test_the_tensors_of_a_killed_owner_stay_readable(remote, tmp_path):
     offers = remote.run(OWN)
     [tensor] = _memory.import_tensors(offers)
     remote.kill()
-    assert holds(tensor, noise(3 * MiB))
+    torch.save(tensor, tmp_path / "saved")
+    assert holds(torch.load(tmp_path / "saved", map_location="cpu"), noise(3 * MiB))
     del tensor
     assert not _memory.shares_anything()
     with pytest.raises(MemorySaverError, match=f"cannot reach process {remote.process.pid}"):
@@ -305,6 +308,25 @@ def test_shared_memory_is_on_the_gpu_once_and_is_freed_in_the_end(saver, tag, re
     before = used_bytes("cuda")
     saver.pause(tag)
     wait_until(lambda: used_bytes("cuda") <= before - 96 * MiB)
+
+
+def test_threads_that_import_and_let_go_never_meet_paused_memory(saver, tag):
+    data = [noise(1000, seed) for seed in range(3)]
+    tensors = [place(saver, tag, "cuda", one) for one in data]
+
+    def hold_often(offer, expected):
+        for _ in range(15):
+            with contextlib.suppress(MemorySaverError):
+                assert holds(*_memory.import_tensors([offer]), expected)
+
+    with ThreadPoolExecutor(3) as threads:
+        pairs = zip(_memory.export_tensors(tensors), data, strict=True)
+        running = [threads.submit(hold_often, *pair) for pair in pairs]
+        while wait(running, 0.01).not_done:
+            with contextlib.suppress(MemorySaverError):
+                saver.pause(tag)
+            saver.resume(tag)
+    assert not any(one.exception() for one in running) and not _memory.shares_anything()
 
 
 def test_a_tensor_that_dies_during_a_capture_does_not_break_it(saver, tag):
