@@ -97,28 +97,32 @@ class _WithLora:
 
 
 class SGLang(_WithLora, doubles.SGLang):
-    result = None
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.by_ticket = {}
 
     def set_internal_state(self, server_args):
-        name, arguments = doubles.decode(server_args)
-        self.result = None
-        if name not in ("answer", "set_adapter", "remove_adapter"):
-            return super().set_internal_state(server_args)
         try:
-            self.command_failure = None
-            if name == "answer":
-                self.result = self.answers(arguments["question"])
-            else:
-                self.replace_adapter(arguments or None)
+            return super().set_internal_state(server_args)
         except Exception as error:
             self.command_failure = repr(error)
-        return [not self.command_failure]
+            return [False]
+
+    def command(self, name, /, ticket=None, **arguments):
+        if name == "answer":
+            self.by_ticket[ticket] = self.answers(arguments["question"])
+        elif name == "forget":
+            self.by_ticket.pop(ticket, None)
+        elif name in ("set_adapter", "remove_adapter"):
+            self.replace_adapter(arguments or None)
+        else:
+            super().command(name, **arguments)
 
     def server_info(self):
         info = super().server_info()
         for report in info["internal_states"][0]["memory_saver"]["ranks"]:
-            report["lora"] = self.limits
-            report["command_result"] = self.result and self.result[report["rank"]]
+            answers = {ticket: each[report["rank"]] for ticket, each in self.by_ticket.items()}
+            report.update(lora=self.limits, answers=answers)
         return info
 
     def release_memory_occupation(self, tags):
@@ -148,7 +152,7 @@ class Vllm(_WithLora, doubles.Vllm):
         return {"unused": []}
 
 
-KINDS = [Vllm]
+KINDS = [SGLang, Vllm]
 
 
 def on_gpu(kind, model, **options):

@@ -20,10 +20,15 @@ ADAPTER_BYTES = 2 * 4 * 4 * (4 * 32 + 48 + 32)  # of `config()`
 BASE_BYTES = sum(one.nbytes for one in llama().parameters())
 
 
-@pytest.fixture(params=lora_doubles.KINDS, ids=lambda kind: f"{kind.__name__}Double")
+on_both = pytest.mark.parametrize("start", lora_doubles.KINDS, indirect=True)
+
+
+@pytest.fixture
 def start(request, serve, cpu_ipc):
     def start(seed=0, **options):
-        return serve(request.param(llama(seed).state_dict(), **options))
+        return serve(
+            getattr(request, "param", lora_doubles.Vllm)(llama(seed).state_dict(), **options)
+        )
 
     return start
 
@@ -41,6 +46,7 @@ def version(rollout):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("transport", ["ipc", "disk"])
+@on_both
 def test_each_step_sends_only_the_adapter(start, ranks, transport, tmp_path):
     engine, (model, _) = start(ranks=ranks), trained(config())
     rollout = Rollout(engine.url, transport=transport, checkpoint_dir=tmp_path, bucket_size=4096)
@@ -98,6 +104,7 @@ def test_only_a_replica_with_another_base_gets_the_base_and_only_once(start):
         assert version(Rollout(engine.url)) == 2
 
 
+@on_both
 def test_a_base_that_changes_on_either_side_is_sent_again(start):
     engine, (model, _) = start(), trained(config())
     rollout, weight = Rollout(engine.url), model.get_base_model().lm_head.weight
@@ -130,6 +137,7 @@ def test_a_base_that_cannot_be_sent_leaves_the_engine_as_it_was(serve, cpu_ipc):
     assert_serves(engine, expected)
 
 
+@on_both
 def test_a_whole_push_removes_the_adapter_also_from_a_new_rollout(start):
     engine, (model, _) = start(), trained(config())
     Rollout(engine.url).update_weights(model)
@@ -164,6 +172,7 @@ def test_with_one_replica_that_has_lora_off_all_get_merged_weights(start):
         assert_holds(engine, expected)
 
 
+@on_both
 def test_an_adapter_goes_by_disk_where_ipc_fails(start, tmp_path, monkeypatch):
     monkeypatch.setattr(lora_doubles.adapters, "_opened", lambda *_: 1 / 0)
     engine, (model, expected) = start(), trained(config())
@@ -172,6 +181,7 @@ def test_an_adapter_goes_by_disk_where_ipc_fails(start, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@on_both
 def test_a_replica_whose_adapter_fails_stays_out_of_service_until_a_retry(start, when):
     good, bad = start(), start()
     (model, expected), urls = trained(config()), [good.url, bad.url]
@@ -187,6 +197,7 @@ def test_a_replica_whose_adapter_fails_stays_out_of_service_until_a_retry(start,
     assert_serves(bad, expected)
 
 
+@on_both
 def test_a_failed_push_of_the_base_is_repeated(start):
     engine, (model, expected) = start(seed=1), trained(config())
     rollout = Rollout(engine.url, bucket_size=8192)
