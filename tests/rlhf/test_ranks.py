@@ -206,7 +206,7 @@ def test_a_step_swaps_the_weights_and_counts_a_version(front, rollout, warned):
 def test_a_dry_run_of_the_loader_finds_each_ranks_share_and_changes_nothing(front):
     first, second = ask(front.ranks, "placement")
     if front.layout["pp"] == 2:
-        assert first.keys().isdisjoint(second) and PART in second
+        assert first.keys() & second.keys() <= {"lm_head.weight"}  # SGLang has it on each stage.
         assert first | second == dict.fromkeys(llama.SHAPES, "whole")
     else:
         expected = {name: "whole" if "norm" in name else "in part" for name in llama.SHAPES}
