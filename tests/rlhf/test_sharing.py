@@ -214,6 +214,14 @@ def test_an_adapter_on_an_embedding_is_initialized_on_the_meta_device_too(start)
     assert_serves(engine, expected)
 
 
+def test_an_engine_that_falls_asleep_after_its_offer_is_asked_again(start, saver):
+    engine, route = start(), "memory_saver_answer"
+    engine.before[route] = lambda: saver.resume("weights")
+    engine.after[route] = lambda: len(engine.questions) == 1 and saver.pause("weights")
+    model, _ = shared_model(engine)
+    assert is_shared(first(model)) and engine.questions == ["offers"] * 2
+
+
 def test_compiled_code_reads_a_read_only_weight():
     layer = torch.nn.Linear(4, 4)
     expected = layer(torch.ones(4))

@@ -1,22 +1,22 @@
 """`Rollout.share_weights`. Everything that can fail comes before the model is touched."""
 
 import collections
+import contextlib
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tms_integrations import _memory
 from tms_integrations._base.log import logger
-from tms_integrations._engines.client.protocol import EngineError
 from tms_integrations._engines.client.questions import ask_about
 from tms_integrations._engines.digests import digests
 from tms_integrations._engines.wording import printable, some_of
 from tms_integrations._torch import distributed, read_only
 from tms_integrations._torch.gpus import gpu_uuid
 from tms_integrations._torch.tensors import own_storage
-from tms_integrations.errors import MemorySaverError
+from tms_integrations.errors import MemorySaverError, PausedMemoryError
 from tms_integrations.rlhf._lora import meta
 from tms_integrations.rlhf._lora.errors import CannotShareError
 from tms_integrations.rlhf._lora.model import AdaptedModel
@@ -63,14 +63,14 @@ def _new_values(module: torch.nn.Module, replicas: Sequence[Replica]) -> tuple[_
     gpu = next(in_use, torch.device("cuda", torch.cuda.current_device()))
     wanted = _wanted(model, gpu)
     loaded = {id(tensor) for one in wanted for tensor in one.tensors.values()}
-    offers = _offers_of_any(wanted, replicas)
+    views = _views_of_any(wanted, replicas)
     made = meta.computed_buffers(module, loaded)
     adapters = meta.new_adapters(module, model.layers.values())
     made |= adapters
 
     shared: _Changes = []
     others, different = [], []
-    for one, view in zip(wanted, _opened(offers), strict=True):
+    for one, view in zip(wanted, views, strict=True):
         for name, tensor in _each_once(one.tensors).items():
             if not tensor.is_meta and digests([tensor]) != digests([view]):
                 different.append(name)
@@ -140,13 +140,16 @@ def _wanted(model: AdaptedModel, gpu: torch.device) -> list[_Wanted]:
     ]
 
 
-def _offers_of_any(wanted: Sequence[_Wanted], replicas: Sequence[Replica]) -> list[Any]:
+def _views_of_any(wanted: Sequence[_Wanted], replicas: Sequence[Replica]) -> list[torch.Tensor]:
     """From the first replica that can share everything."""
     reasons = []
     for replica in replicas:
         try:
-            return _offers_of(wanted, replica)
-        except (CannotShareError, EngineError) as error:
+            # An idle engine may fall asleep just after its answer. A second question wakes it.
+            with contextlib.suppress(PausedMemoryError):
+                return _memory.import_tensors(_offers_of(wanted, replica))
+            return _memory.import_tensors(_offers_of(wanted, replica))
+        except (CannotShareError, MemorySaverError) as error:
             reasons.append(f"\n  {replica.name}: {error}")
     raise CannotShareError("".join(reasons) or "this Rollout was given no engine")
 
@@ -184,10 +187,3 @@ def _require_ready(replica: Replica, gpus: Mapping[torch.device, str]) -> None:
         raise CannotShareError("its weights are undefined or half-updated. Push the base first")
     if "weights" in replica.state.released:
         raise CannotShareError("its weights are released. Call resume_memory_occupation() first")
-
-
-def _opened(offers: Iterable[Any]) -> list[torch.Tensor]:
-    try:
-        return _memory.import_tensors(list(offers))
-    except MemorySaverError as error:
-        raise CannotShareError(str(error)) from None
