@@ -99,7 +99,7 @@ def _release_obstacle(info: Info, plugin: bool) -> str | None:
 
 def _adapter_obstacle(plugin: bool, has_lora: bool) -> str | None:
     if not plugin:
-        return f"an adapter needs the plugin: {_PLUGIN}"
+        return f"an adapter needs the plugin, and SGLang's Python front end: {_PLUGIN}"
     if not has_lora:
         return "SGLang has LoRA off: pass --enable-lora, --max-lora-rank and --lora-target-modules"
     return None
