@@ -1,10 +1,14 @@
 """The flag and the keyword, in the real vLLM's parser and classes."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 
 from tests.engines import launch
+from tms_integrations.errors import MemorySaverError
+from tms_integrations.vllm._idle.launch import LaunchHooks
+from tms_integrations.vllm._releases import Features
 
 pytestmark = pytest.mark.vllm
 
@@ -70,6 +74,36 @@ def test_the_keyword(arg_utils, tmp_path, kind):
         make(enable_memory_saver=True, enable_sleep_mode=False)
     with pytest.raises(TypeError, match="enable_memory_saver"):
         make(enable_memory_saver="false")
+
+
+def test_idling_makes_the_flag_the_default(arg_utils, request, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMS_IDLE_SLEEP", "30s")
+    parse = request.getfixturevalue("parse")
+    assert parse() == (True, True, False)
+    assert parse("--enable-extensible-kv-cache") == (True, True, True)
+    assert parse("--no-enable-memory-saver") == (False, False, None)
+    assert arg_utils.EngineArgs(model=str(tmp_path)).enable_sleep_mode
+    assert not arg_utils.EngineArgs(str(tmp_path), enable_memory_saver=False).enable_sleep_mode
+
+
+@pytest.mark.parametrize(
+    ("parallel", "connector", "reason"),
+    [
+        ({"data_parallel_size": 2}, None, "mixture of experts"),
+        ({"distributed_executor_backend": "ray"}, None, "on Ray"),
+        ({"nnodes": 2, "tensor_parallel_size": 2}, None, "several hosts"),
+        ({}, "any", "KV connector"),
+    ],
+)
+def test_an_engine_that_cannot_idle_does_not_start(arg_utils, parallel, connector, reason):
+    from vllm.config import ParallelConfig
+
+    config = mock.Mock(parallel_config=ParallelConfig(), kv_transfer_config=connector)
+    vars(config.parallel_config).update(parallel)
+    hooks, start = LaunchHooks(lambda _: True, Features((0, 34)), mock.Mock()), mock.Mock()
+    with pytest.raises(MemorySaverError, match=f"TMS_IDLE_SLEEP cannot work with .*{reason}"):
+        hooks.start(start, None, config)
+    assert not start.called
 
 
 def test_llm_takes_the_keyword_in_a_script_that_never_imports_us(run_python, tmp_path):

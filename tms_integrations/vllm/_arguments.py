@@ -77,6 +77,7 @@ def _accept_keyword(
 
 def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
     parser = original(*args, **kwargs)
+    own_defaults = {name: parser.get_default(name) for name in _IMPLIED_FIELDS}
     if _is_default():
         parser.set_defaults(**_IMPLIED_FIELDS)
     parser.add_argument_group("MemorySaver", "Added by tms-integrations.").add_argument(
@@ -84,6 +85,7 @@ def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kw
         "--no-enable-memory-saver",
         action=_Flag,
         nargs=0,
+        const=own_defaults,
         default=argparse.SUPPRESS,
         help="Turn on sleep mode, with the weights, the KV cache and the CUDA graphs in memory "
         "that sleep releases.",
@@ -92,7 +94,10 @@ def _add_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kw
 
 
 class _Flag(argparse.Action):
-    """Sets the three fields. The negative form undoes an earlier flag, as from a config file."""
+    """Sets the three fields. `const` holds vLLM's own defaults for them.
+
+    The negative form undoes TMS_IDLE_SLEEP, or an earlier flag, as from a config file.
+    """
 
     _namespace: argparse.Namespace | None = None
     _before: dict[str, Any]
@@ -110,7 +115,5 @@ class _Flag(argparse.Action):
             self._before = {name: fields[name] for name in _IMPLIED_FIELDS if name in fields}
         negative = (option_string or "").startswith("--no-")
         for name, before in self._before.items():
-            if negative:
-                fields[name] = before
-            elif before == parser.get_default(name):  # A field that the user set wins.
-                fields[name] = _IMPLIED_FIELDS[name]
+            if before == parser.get_default(name):  # A field that the user set wins.
+                fields[name] = (self.const if negative else _IMPLIED_FIELDS)[name]
