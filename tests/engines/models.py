@@ -42,6 +42,7 @@ SHAPES = {
 
 def write_llama(folder, size="tiny", seed=1, **changes):
     """Returns the folder's name. Only "tiny" gets weights: load others with the dummy format."""
+    import tokenizers
     import torch
     import transformers
 
@@ -54,19 +55,11 @@ def write_llama(folder, size="tiny", seed=1, **changes):
             torch.manual_seed(seed)
             transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
-    write_tokenizer(folder, shape["vocab_size"])
-    return str(folder)
-
-
-def write_tokenizer(folder, size):
-    """Its words are "w0", "w1" and so on."""
-    import tokenizers
-    import transformers
-
-    vocabulary = {f"w{index}": index for index in range(size)}
+    vocabulary = {f"w{index}": index for index in range(shape["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return str(folder)
 
 
 def weight_bytes(folder):

@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import urlencode
 
 import psutil
@@ -222,12 +223,17 @@ class VllmWithoutKernels(VllmServer):
     """For a test that runs over the fake driver. Its `env` has to name a FAKE_GPUS_FOLDER."""
 
     module = "tests.engines.vllm_without_kernels"
+    # For `write_llama`: a model whose checksum is quick, and whose heads vLLM accepts.
+    SHAPE = MappingProxyType(
+        {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+        | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    )
 
     def _launch(self, python):
         command, args, variables = super()._launch(python)
         args = args | dict.fromkeys(["compilation_config", "worker_extension_cls"])
         args |= {"enforce_eager": True, "attention_backend": "TRITON_ATTN", "max_model_len": 64}
-        return command, args, variables
+        return command, args | {"num_gpu_blocks_override": 1024}, variables
 
 
 def _words(value):

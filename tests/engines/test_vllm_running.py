@@ -16,12 +16,11 @@ import psutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.engines import rigging
 from tests.engines.adapters import push, random_lora, write_adapter
-from tests.engines.models import write_llama, write_tokenizer
-from tests.engines.ranks import llama
+from tests.engines.models import write_llama
 from tests.engines.servers import Refused, VllmServer, VllmWithoutKernels, until
 from tests.idle import gpus
 from tests.neighbour import RealNeighbour
@@ -77,13 +76,7 @@ SETTINGS = [
 
 
 def write_model(folder, is_fake, seed):
-    if not is_fake:
-        return write_llama(folder, seed=seed)
-    write_tokenizer(folder, llama.CONFIG["vocab_size"])
-    (folder / "config.json").write_text(json.dumps(llama.CONFIG))
-    weights = {name: tensor.bfloat16() for name, tensor in llama.weights(seed).items()}
-    save_file(weights, folder / "model.safetensors")
-    return str(folder)
+    return write_llama(folder, seed=seed, **VllmWithoutKernels.SHAPE if is_fake else {})
 
 
 @pytest.fixture(scope="module", params=SETTINGS)
@@ -256,7 +249,7 @@ def test_a_stream_outlasts_the_idle_time_and_a_neighbours_wish(server):
 
 def test_a_neighbour_gets_the_cache_alone_if_that_will_do(server):
     if server.layout in ("one_rank", "replicas"):
-        pytest.skip("this server may be asleep already")
+        pytest.skip("this server, or one of its replicas, may be asleep already")
     complete = new_prompt()
     tokens = complete(server)
     until(lambda: idlers(server, "state") == ["idle"])
@@ -310,6 +303,15 @@ def test_a_wake_that_was_asked_for_waits_for_its_turn(server):
             until(lambda: any(one.ranks and one.ticket for one in read_entries()))
             assert not resumed.done()
         resumed.result()
+
+
+def test_it_idles_again_after_a_sleep_in_which_the_workers_were_called(server):
+    client = server.client()
+    server.release()
+    assert client.status().released == {"weights", "kv_cache"}
+    server.resume()
+    until(lambda: "asleep by request" not in idlers(server, "state"), seconds=30)
+    fall_asleep(server)
 
 
 def test_a_sleep_of_the_workers_alone_is_not_undone(server):

@@ -4,12 +4,13 @@ Real: the API server, the engine core's process and loop, the scheduler and its 
 executors, the workers with their checks of free memory, the Llama with its loaders, and the LoRA
 managers. The model runner is a stand-in. Each token is a checksum of what it reads back from the
 weights, the adapter's slots and the KV cache on every rank, so a stale or missing byte changes the
-tokens. It runs the oldest supported release too, with that one's source ahead on PYTHONPATH.
+tokens. It runs the oldest supported release too, if that is installed ahead on PYTHONPATH.
 """
 
 import contextlib
 import dataclasses
 import os
+import sys
 import time
 import zlib
 from types import SimpleNamespace
@@ -20,10 +21,12 @@ import torch
 # A process that has asked for the GPU cannot hand it to a fork, and forks save the imports.
 _is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
 os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_USE_V2_MODEL_RUNNER="1")
+sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = mock.Mock()  # It fits only one release of torch.
 
 import vllm.platforms  # noqa: E402
 
 vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "tests.engines.vllm_platform.Platform"
+vllm.platforms._current_platform = None  # An older release has chosen one during its import.
 
 from vllm.distributed import get_world_group  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
@@ -181,10 +184,15 @@ def join_neighbours(write=Listing.write):
     use_fake_gpus(os.environ["FAKE_GPUS_FOLDER"])
 
 
-if __name__ == "__main__":
+def serve():
     from vllm.entrypoints.cli.main import main
 
+    sys.modules["vllm.config.vllm"].HAS_TRITON = True  # Older releases check it for this runner.
     registry._run_in_subprocess = lambda function: function()
     gpu_worker.Worker, model_runner.GPUModelRunner = Worker, Runner
     os.register_at_fork(after_in_child=join_neighbours)
     main()
+
+
+if __name__ == "__main__":
+    serve()

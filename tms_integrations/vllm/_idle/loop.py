@@ -161,7 +161,7 @@ class Loop:
     def _poll(self, *, busy: bool) -> bool:
         """Do all that is due. Returns True if the core has been given inputs."""
         while True:
-            asleep = self._core.is_scheduler_paused() or self._sleeps_by_other_call(busy)
+            asleep = self._core.is_scheduler_paused() or self._sleeps_by_other_call()
             match self._idler.poll(busy=busy or self._workers_update, asleep_by_request=asleep):
                 case None:
                     return False
@@ -175,10 +175,10 @@ class Loop:
                 case Step() as step:
                     self._steps.take(step)
 
-    def _sleeps_by_other_call(self, busy: bool) -> bool:
+    def _sleeps_by_other_call(self) -> bool:
         if self._idler.depth > Depth.AWAKE:
             return False
-        if self._workers_were_called and not busy:
+        if self._workers_were_called:
             self._workers_were_called = False
             self._workers_sleep, self._workers_update = self._steps.workers_sleep_or_update()
         return bool(self._workers_sleep or self._core.model_executor.is_sleeping)
