@@ -141,12 +141,12 @@ def measure(lineup: list[tuple[str, str]], scratch: Path, samples: Samples) -> N
         turn.close()
         for _, server in ours:
             server.wait()
-        wait_for_state(ours[2][1], "context released", 120)
         samples.switches(ours[:2])
         ballast.drop()
         samples.switches(ours[:2])
         for engine, server in dict(ours[:2]).items():
             samples.awake(engine, server, "awake")
+        # This comes last, because some drivers and containers cannot release a context.
         samples.restores(*ours[2], neighbour=ours[0][1])
 
 
@@ -173,8 +173,9 @@ def main() -> None:
                 (options.output / f"idle-{log.parent.name}.log").write_bytes(log.read_bytes())
             figures = {", ".join(key): seconds for key, seconds in samples.seconds.items()}
             (options.output / "idle.json").write_text(json.dumps(figures, indent=2) + "\n")
-    print(text := samples.table())
-    (options.output / "idle.md").write_text(text + "\n")
+            if ("vLLM", BASELINE) in samples.seconds:
+                print(text := samples.table())
+                (options.output / "idle.md").write_text(text + "\n")
 
 
 if __name__ == "__main__":

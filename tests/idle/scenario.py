@@ -28,6 +28,8 @@ ONE_AT_A_TIME = {
     "sglang": {"max_running_requests": 1, "disable_radix_cache": True},
     "vllm": {"max_num_seqs": 1, "no_enable_prefix_caching": True},
 }
+# TMS_IDLE_SLEEP has to be enough, without any flag or development mode.
+NO_FLAGS = {"enable_memory_saver": None, "enable_weights_cpu_backup": None}
 IDLE_TIMES = ["forever", "300ms", "forever"]
 
 
@@ -69,7 +71,8 @@ def run(lineup, folder):
         servers = []
         for number, (engine, python) in enumerate(lineup):
             model = write_llama(folder / f"model-{number}", seed=number)
-            env, args = {"TMS_IDLE_SLEEP": IDLE_TIMES[number]}, ONE_AT_A_TIME[engine]
+            env = {"TMS_IDLE_SLEEP": IDLE_TIMES[number], "VLLM_SERVER_DEV_MODE": "0"}
+            args = ONE_AT_A_TIME[engine] | NO_FLAGS
             place = folder / f"server-{number}"
             server = idle_servers.start(
                 engine, python, model, "tiny", place, cache_bytes, env, **args
