@@ -22,7 +22,7 @@ from benchmarks.report import quantity
 from tests.engines.models import write_llama
 from tests.engines.servers import PROMPTS, Server
 from tests.idle import servers as idle_servers
-from tests.idle.servers import GIB, TITLES, entry_of, wait_for_state
+from tests.idle.servers import GIB, TITLES, notice_of, wait_for_state
 from tests.neighbour import RealNeighbour
 from tms_integrations._neighbours import Turns
 
@@ -74,10 +74,10 @@ class Samples:
         """A sample is filed under the states that were seen, and not those that were intended."""
         for repeat in range(2 + self.repeats):
             for (engine, server), (_, neighbour) in (pair, pair[::-1]):
-                before = entry_of(server).state
+                before = notice_of(server).state
                 seconds = first_token(server)
                 if repeat >= 2:
-                    self.add(engine, f"{before}; neighbour {entry_of(neighbour).state}", seconds)
+                    self.add(engine, f"{before}; neighbour {notice_of(neighbour).state}", seconds)
 
     def restores(self, engine: str, server: Server, neighbour: Server) -> None:
         for _ in range(self.repeats):

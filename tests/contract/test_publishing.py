@@ -1,10 +1,10 @@
-"""The entry that `tms-integrations stats` shows of a process that uses tags."""
+"""The notice that `tms-integrations stats` shows of a process that uses tags."""
 
 import pytest
 
 from tests.support import MiB, allocate
 from tms_integrations import _memory
-from tms_integrations._neighbours import folder, read_entries, this_process
+from tms_integrations._neighbours import folder, read_notices, this_process
 
 pytestmark = pytest.mark.cuda
 
@@ -13,7 +13,7 @@ def test_a_trainer_shows_as_active_then_paused_then_gone(remote, tmp_path, monke
     def shown():
         return [
             (one.kind, one.state, one.held_bytes // MiB, one.released_bytes // MiB)
-            for one in read_entries()
+            for one in read_notices()
             if one.pid == remote.process.pid
         ]
 

@@ -364,7 +364,7 @@ windows = sharing.hold([(owned.data_ptr(), 1)])
 
 @pytest.mark.fake
 def test_the_context_is_kept_while_anything_is_shared(saver, tag, monkeypatch):
-    monkeypatch.setattr(this_process(), "entry", this_process().entry)
+    monkeypatch.setattr(this_process(), "notice", this_process().notice)
     memory = EngineMemory("An engine", "rank0", logging.getLogger("test"))
     offers = _memory.export_tensors([tensor := place(saver, tag, "cuda", noise(100))])
     held = _memory.import_tensors(offers)

@@ -27,7 +27,7 @@ from tests.rlhf.host_kernels import host_kernels
 from tms_integrations._engines.client.protocol import TAGS, EngineError
 from tms_integrations._engines.plugin.idle import Depth, Idler
 from tms_integrations._native import nvml
-from tms_integrations._neighbours import read_entries
+from tms_integrations._neighbours import read_notices
 from tms_integrations.errors import MemorySaverError
 from tms_integrations.rlhf import Rollout
 from tms_integrations.sglang import _SUPPORT
@@ -147,14 +147,14 @@ def threads():
 def neighbour_starting(server):
     """Inside, the server has given way, and cannot wake."""
     with contextlib.closing(Idler("the neighbour", "dp0", logging.getLogger())) as idler:
-        idler.start((gpu, 1.0) for entry in entries(server) for gpu in entry.gpus)
+        idler.start((gpu, 1.0) for notice in notices(server) for gpu in notice.gpus)
         yield
 
 
-def entries(server):
+def notices(server):
     """What neighbours know of each replica."""
     pids = {process.pid for process in server.processes()}
-    return [entry for entry in read_entries() if entry.pid in pids and entry.ranks]
+    return [notice for notice in read_notices() if notice.pid in pids and notice.ranks]
 
 
 def samples(server, name):
@@ -325,7 +325,7 @@ def test_a_release_that_is_asked_for_takes_the_sleep_over_and_is_not_undone(
         reply = threads.submit(generate, server)
         until(lambda: "Holding a request" in server.log())
     server.resume(["weights"])
-    assert {entry.state for entry in entries(server)} == {"asleep by request"}
+    assert {notice.state for notice in notices(server)} == {"asleep by request"}
     assert paused_tags(server) == {"kv_cache", "cuda_graph"}
     assert figures(server, "wakes_total") == wakes
     server.resume(["kv_cache"])  # This is how trainers that know of two tags end a step.

@@ -29,7 +29,7 @@ from tms_integrations import cli
 from tms_integrations._engines.client.protocol import EngineError
 from tms_integrations._engines.plugin.idle import Depth
 from tms_integrations._native import nvml
-from tms_integrations._neighbours import Need, Turns, read_entries
+from tms_integrations._neighbours import Need, Turns, read_notices
 from tms_integrations.rlhf import Rollout, RolloutError
 from tms_integrations.vllm._releases import Features
 
@@ -300,7 +300,7 @@ def test_a_wake_that_was_asked_for_waits_for_its_turn(server):
     with ThreadPoolExecutor() as threads:
         with neighbours_turn(server):
             resumed = threads.submit(server.resume)
-            until(lambda: any(one.ranks and one.ticket for one in read_entries()))
+            until(lambda: any(one.ranks and one.queued_since for one in read_notices()))
             assert not resumed.done()
         resumed.result()
 
@@ -473,7 +473,7 @@ def test_it_ends_cleanly_from_its_deepest_sleep(running):
     running.process.wait(timeout=120)
     until(lambda: not any(map(is_alive, processes)))
     assert "force kill" not in running.log()
-    assert not [one for one in read_entries() if one.pid in {each.pid for each in processes}]
+    assert not [one for one in read_notices() if one.pid in {each.pid for each in processes}]
 
 
 def is_alive(process):

@@ -48,7 +48,7 @@ def use_fake_gpus(folder, patch=setattr):
     """Over the fake driver: makes the processes that name one `folder` neighbours on its GPUs.
 
     A GPU's free memory is this process's `set_capacity`, less its `set_neighbour`, less what each
-    process held when it last wrote an entry. In a test's own process, pass `monkeypatch.setattr`.
+    process held when it last wrote a notice. In a test's own process, pass `monkeypatch.setattr`.
     """
     holdings, write = Holdings(folder), neighbours_folder.Listing.write
     driver = ctypes.CDLL(f"{fake_cuda.environment()['FAKE_CUDA_FOLDER']}/libcuda.so.1")
@@ -71,9 +71,9 @@ def use_fake_gpus(folder, patch=setattr):
         free = max(0, capacity - neighbour - holdings.totals()[gpu])
         return nvml.GpuMemory(FAKE_GPUS.index(gpu), free, capacity)
 
-    def write_after_holdings(listing, entry):
+    def write_after_holdings(listing, notice):
         tell_holdings()
-        write(listing, entry)
+        write(listing, notice)
 
     patch(neighbours_folder, "PARENT", Path(folder))
     patch(neighbours_folder.Listing, "write", write_after_holdings)

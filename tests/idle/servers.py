@@ -5,7 +5,7 @@ import time
 from tests.engines.models import SHAPES
 from tests.engines.servers import SGLangServer, VllmServer
 from tms_integrations._native import nvml
-from tms_integrations._neighbours import read_entries
+from tms_integrations._neighbours import read_notices
 
 GIB = 1 << 30
 TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -59,16 +59,16 @@ def cache_arguments(engine, size, cache_bytes):
     return {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": round(share, 3)}
 
 
-def entry_of(server):
+def notice_of(server):
     """What its neighbours know of a server that idles, or None before it has joined them."""
     pids = {process.pid for process in server.processes()}
-    ours = (entry for entry in read_entries() if entry.pid in pids)
-    return next((entry for entry in ours if entry.ranks or entry.state == "starting"), None)
+    ours = (notice for notice in read_notices() if notice.pid in pids)
+    return next((notice for notice in ours if notice.ranks or notice.state == "starting"), None)
 
 
 def wait_for_state(server, state, seconds):
     deadline = time.monotonic() + seconds
-    while (entry := entry_of(server)) is None or entry.state != state:
+    while (notice := notice_of(server)) is None or notice.state != state:
         if server.process.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError(f"the server did not reach {state!r}:\n{server.log()[-8000:]}")
         time.sleep(0.05)

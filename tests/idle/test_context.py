@@ -22,7 +22,7 @@ LOGGER = logging.getLogger("test")
 def memory(tmp_path, monkeypatch):
     use_fake_gpus(tmp_path, monkeypatch.setattr)
     monkeypatch.setattr(checkpoint, "_state", type(checkpoint._state)())
-    monkeypatch.setattr(this_process(), "entry", this_process().entry)
+    monkeypatch.setattr(this_process(), "notice", this_process().notice)
     torch.ones(1).cuda()
     yield EngineMemory("An engine", "dp0-rank0", LOGGER)
     if checkpoint.is_released():

@@ -7,7 +7,7 @@ import pytest
 from tests.idle.simulated import GIB, Engine, use_simulated_gpus
 from tms_integrations._base.errors import MemorySaverError
 from tms_integrations._engines.plugin.idle import Depth, Step, idler, requests
-from tms_integrations._neighbours import Entry, folder, turns
+from tms_integrations._neighbours import Notice, folder, turns
 
 CACHE, WEIGHTS, CONTEXT = Step.RELEASE_CACHE, Step.RELEASE_WEIGHTS, Step.RELEASE_CONTEXT
 
@@ -299,10 +299,10 @@ def test_of_two_that_take_their_turns_at_the_same_moment_one_steps_back(machine,
     engine = machine.add_asleep("one")
     rival, write = folder.Listing(), folder.Listing.write
 
-    def write_after_rival(listing, entry):
-        if entry.move:
-            write(rival, Entry("engine", "rival", "waking", ["a"], id="rival", move="wake"))
-        write(listing, entry)
+    def write_after_rival(listing, notice):
+        if notice.change:
+            write(rival, Notice("engine", "rival", "waking", ["a"], id="rival", change="wake"))
+        write(listing, notice)
 
     monkeypatch.setattr(folder.Listing, "write", write_after_rival)
     engine.submit("request")

@@ -1,4 +1,4 @@
-"""Keeps this process's entry up to date, which `tms-integrations stats` shows."""
+"""Keeps this process's notice up to date, which `tms-integrations stats` shows."""
 
 import threading
 
@@ -32,7 +32,7 @@ def publish(device: int | None = None) -> None:
             _outdated.clear()
             _write()
         except Exception as error:
-            logger.debug("could not update this process's entry: %s", str(error))
+            logger.debug("could not update this process's notice: %s", str(error))
         finally:
             if interrupts.holds(_lock):
                 _lock.release()

@@ -1,6 +1,6 @@
-"""The folder in which this user's processes keep their entries.
+"""The folder in which this user's processes keep their notices.
 
-An entry is the file ID.json, which is replaced as a whole, and its bell, the named pipe ID.bell.
+A notice is the file ID.json, which is replaced as a whole, and its bell, the named pipe ID.bell.
 The owner keeps the bell open, and the kernel refuses to open a pipe for writing once it has no
 reader. So a killed process leaves no claim, and no process id has to mean anything to the others.
 A byte in the bell tells the owner to read the folder, which saves it from doing so all the time.
@@ -13,7 +13,7 @@ import os
 import stat
 from pathlib import Path
 
-from tms_integrations._neighbours.entries import Entry
+from tms_integrations._neighbours.notices import Notice
 
 PARENT = Path("/dev/shm")
 _PIPE_BYTES = 1 << 16
@@ -38,22 +38,22 @@ def check_folder() -> Path:
     return folder
 
 
-def read_entries() -> list[Entry]:
-    """The entries of living processes. Those of dead ones are removed."""
-    entries = []
+def read_notices() -> list[Notice]:
+    """The notices of living processes. Those of dead ones are removed."""
+    notices = []
     # The bells are listed, because a file that is being replaced may be listed twice, or never.
     for bell in list(check_folder().glob("*.bell")):
-        # An entry may come or go meanwhile, or be of a release that this one cannot read.
+        # A notice may come or go meanwhile, or be of a release that this one cannot read.
         with contextlib.suppress(FileNotFoundError, ValueError):
             if _write_to_bell(bell, b""):
-                entries.append(Entry.from_json(bell.with_suffix(".json").read_text()))
+                notices.append(Notice.from_json(bell.with_suffix(".json").read_text()))
             else:
                 _remove(bell)
-    return entries
+    return notices
 
 
-def ring(entry_id: str) -> None:
-    _write_to_bell(_path() / f"{entry_id}.bell", b"!")
+def ring(notice_id: str) -> None:
+    _write_to_bell(_path() / f"{notice_id}.bell", b"!")
 
 
 def _write_to_bell(bell: Path, data: bytes) -> bool:
@@ -76,22 +76,22 @@ def _remove(bell: Path) -> None:
 
 
 class Listing:
-    """The files of one entry, as their owner sees them."""
+    """The files of one notice, as their owner sees them."""
 
     def __init__(self) -> None:
         self._bell = Path()
         self._pipe: int | None = None
-        self._written: Entry | None = None
+        self._written: Notice | None = None
 
-    def write(self, entry: Entry) -> None:
+    def write(self, notice: Notice) -> None:
         """Also makes the files anew if they have been removed, as systemd does at a logout."""
         if self._pipe is None or not self._bell.exists():
-            self._hang_bell(entry.id)
-        if entry != self._written:
+            self._hang_bell(notice.id)
+        if notice != self._written:
             draft = self._bell.with_suffix(".new")
-            draft.write_text(entry.to_json())
+            draft.write_text(notice.to_json())
             draft.replace(self._bell.with_suffix(".json"))
-            self._written = entry
+            self._written = notice
 
     def has_rung(self) -> bool:
         """Whether the bell has rung since the last call."""
@@ -102,7 +102,7 @@ class Listing:
 
     def remove(self) -> None:
         if self._pipe is not None:
-            with contextlib.suppress(OSError):  # Without its reader, the entry counts as dead.
+            with contextlib.suppress(OSError):  # Without its reader, the notice counts as dead.
                 _remove(self._bell)
         self.forget()
 
@@ -112,10 +112,10 @@ class Listing:
         self._pipe = self._written = None
         _open_listings.discard(self)
 
-    def _hang_bell(self, entry_id: str) -> None:
+    def _hang_bell(self, notice_id: str) -> None:
         self.forget()
-        read_entries()  # Or what killed trainers leave would pile up where no engine idles.
-        self._bell = _path() / f"{entry_id}.bell"
+        read_notices()  # Or what killed trainers leave would pile up where no engine idles.
+        self._bell = _path() / f"{notice_id}.bell"
         draft = self._bell.with_suffix(".new")  # Under its real name, it would count as dead.
         draft.unlink(missing_ok=True)
         os.mkfifo(draft, 0o600)
@@ -131,7 +131,7 @@ def _remove_all() -> None:
 
 
 def _forget_all() -> None:
-    """A forked child that kept the bells open would keep its parent's entries alive."""
+    """A forked child that kept the bells open would keep its parent's notices alive."""
     for listing in list(_open_listings):
         listing.forget()
 

@@ -1,4 +1,4 @@
-"""This process's own entry, which is only there for `tms-integrations stats` to show."""
+"""This process's own notice, which is only there for `tms-integrations stats` to show."""
 
 import dataclasses
 import functools
@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tms_integrations._base.log import logger
-from tms_integrations._neighbours.entries import Entry
 from tms_integrations._neighbours.folder import Listing
+from tms_integrations._neighbours.notices import Notice
 
 
 class Process:
@@ -19,7 +19,7 @@ class Process:
 
     def __init__(self) -> None:
         script = Path(sys.argv[0] if sys.argv else "").name
-        self.entry = Entry("trainer", script or "python", "active")
+        self.notice = Notice("trainer", script or "python", "active")
         # The held and the released bytes of memory that is in no tag, but is released with them.
         self.outside_tags: Callable[[], tuple[int, int]] = lambda: (0, 0)
         self._listing = Listing()
@@ -27,17 +27,17 @@ class Process:
 
     def serves_engine(self, name: str) -> None:
         with self._lock:
-            self.entry = dataclasses.replace(self.entry, kind="engine", name=name)
+            self.notice = dataclasses.replace(self.notice, kind="engine", name=name)
 
     def publish(self, gpus: Iterable[str], held_bytes: int, released_bytes: int) -> None:
-        """Takes the tags' totals. A failure is only logged, because no call needs the entry."""
+        """Takes the tags' totals. A failure is only logged, because no call needs the notice."""
         more_held, more_released = self.outside_tags()
         held, released = held_bytes + more_held, released_bytes + more_released
         state = "active" if not released else "paused in part" if held else "paused"
         with self._lock:
-            idle_since = (self.entry.idle_since or time.monotonic()) if state == "paused" else None
-            self.entry = dataclasses.replace(
-                self.entry,
+            idle_since = (self.notice.idle_since or time.monotonic()) if state == "paused" else None
+            self.notice = dataclasses.replace(
+                self.notice,
                 state=state,
                 gpus=sorted(gpus),
                 idle_since=idle_since,
@@ -45,7 +45,7 @@ class Process:
                 released_bytes=released,
             )
             try:
-                self._listing.write(self.entry)
+                self._listing.write(self.notice)
             except OSError as error:
                 logger.debug("`tms-integrations stats` will not show this process: %s", str(error))
 

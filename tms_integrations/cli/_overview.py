@@ -8,7 +8,7 @@ from tms_integrations._base.tables import aligned
 from tms_integrations._base.units import format_bytes, format_seconds
 from tms_integrations._engines.wording import printable
 from tms_integrations._native import nvml
-from tms_integrations._neighbours import Entry, read_entries
+from tms_integrations._neighbours import Notice, read_notices
 
 _NOBODY = (
     "No engine or trainer of this user runs on tms-integrations here. One in another container "
@@ -18,9 +18,9 @@ _NOBODY = (
 
 def collect() -> dict[str, Any]:
     """The processes, and the GPUs that they use, as plain data."""
-    entries = {entry.id: entry for entry in read_entries()}
-    ranks = {rank for entry in entries.values() for rank in entry.ranks}
-    shown = [_figures(entry, entries) for entry in entries.values() if entry.id not in ranks]
+    notices = {notice.id: notice for notice in read_notices()}
+    ranks = {rank for notice in notices.values() for rank in notice.ranks}
+    shown = [_figures(notice, notices) for notice in notices.values() if notice.id not in ranks]
     gpus = [_gpu(uuid) for uuid in sorted({uuid for one in shown for uuid in one["gpus"]})]
     return {
         "gpus": sorted(gpus, key=_label),
@@ -28,17 +28,17 @@ def collect() -> dict[str, Any]:
     }
 
 
-def _figures(entry: Entry, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    parts = [entry, *(entries[rank] for rank in entry.ranks if rank in entries)]
+def _figures(notice: Notice, notices: Mapping[str, Notice]) -> dict[str, Any]:
+    parts = [notice, *(notices[rank] for rank in notice.ranks if rank in notices)]
     return {
-        "kind": entry.kind,
-        "name": entry.name,
-        "pid": entry.pid,
-        "gpus": list(entry.gpus),
-        "state": entry.state,
+        "kind": notice.kind,
+        "name": notice.name,
+        "pid": notice.pid,
+        "gpus": list(notice.gpus),
+        "state": notice.state,
         "held_bytes": sum(part.held_bytes for part in parts),
         "released_bytes": sum(part.released_bytes for part in parts),
-        "idle_seconds": None if entry.idle_since is None else time.monotonic() - entry.idle_since,
+        "idle_seconds": None if notice.idle_since is None else time.monotonic() - notice.idle_since,
     }
 
 

@@ -131,7 +131,7 @@ class EngineMemory:
         other = _CONTEXT_BYTES if stats.other_bytes is None else stats.other_bytes - outside_held
         self._last_footprint = Footprint(
             gpu=own_gpu(),
-            entry_id=this_process().entry.id,
+            notice_id=this_process().notice.id,
             cache_bytes=sizes.pop(KV_CACHE, 0) + outside_held + outside_released,
             weights_bytes=sum(sizes.values()),
             context_bytes=stats.untagged_bytes + max(0, other),
@@ -167,7 +167,7 @@ class EngineMemory:
         return self._report()
 
     def publish(self) -> None:
-        """Bring this process's entry up to date, and the metrics if it publishes its own."""
+        """Bring this process's notice up to date, and the metrics if it publishes its own."""
         _memory.publish()
         if metrics.shared_between_processes():
             self._report()

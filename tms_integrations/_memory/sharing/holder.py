@@ -54,7 +54,7 @@ class _Connection:
         self._addresses: dict[_Window, int] = {}  # in this process
         self._users: defaultdict[_Window, set[_Hold]] = defaultdict(set)
         far_end, self._lifeline = os.pipe()  # forked children keep it, as they keep the memory
-        self.tell("hello", this_process().entry.name, descriptors=[far_end])
+        self.tell("hello", this_process().notice.name, descriptors=[far_end])
         os.close(far_end)
 
     def tell(self, verb: str, *arguments: Any, descriptors: Sequence[int] = ()) -> None:

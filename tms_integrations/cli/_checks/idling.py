@@ -4,21 +4,21 @@ import os
 
 from tms_integrations import settings
 from tms_integrations._native import checkpoint, nvml
-from tms_integrations._neighbours import Turns, check_folder, read_entries
+from tms_integrations._neighbours import Turns, check_folder, read_notices
 from tms_integrations.cli._checks.verdict import Verdict, error, gib, ok, skipped, warning
 
 
 def neighbours() -> Verdict:
     try:
-        others = read_entries()
-        Turns("doctor").close()  # This writes an entry, as an engine would.
+        others = read_notices()
+        Turns("doctor").close()  # This writes a notice, as an engine would.
     except OSError as fault:
         verdict = warning if settings.IDLE_SLEEP.get() is None else error
         return verdict(
             f"engines cannot idle, and `stats` cannot find them: {fault}",
             "Mount a tmpfs with some room at /dev/shm, and share it between containers.",
         )
-    return ok(f"{os.fspath(check_folder())} has {len(others)} entries of this user's processes")
+    return ok(f"{os.fspath(check_folder())} has {len(others)} notices of this user's processes")
 
 
 def free_memory() -> Verdict:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tms_integrations._neighbours import Depth, Need, Offer
+from tms_integrations._neighbours import Depth, Gift, Need
 
 # A resume's temporary buffers, and the last few MiB, which the driver does not hand out.
 _SPARE_BYTES = 320 << 20
@@ -14,7 +14,7 @@ class Footprint(NamedTuple):
     """One rank's memory, whether it is released or not. `EngineMemory.footprint` makes it."""
 
     gpu: str
-    entry_id: str
+    notice_id: str
     cache_bytes: int
     weights_bytes: int  # with graphs, and whatever else is released with the weights
     context_bytes: int  # with all that torch holds outside any tag
@@ -29,8 +29,8 @@ def depths_between(shallow: Depth, deep: Depth) -> list[Depth]:
     return [depth for depth in Depth if shallow < depth <= deep]
 
 
-def offers(ranks: Sequence[Footprint], depths: Collection[Depth]) -> list[Offer]:
-    return [Offer(depth, _by_gpu(ranks, [r.freed_at(depth) for r in ranks])) for depth in depths]
+def gifts(ranks: Sequence[Footprint], depths: Collection[Depth]) -> list[Gift]:
+    return [Gift(depth, _by_gpu(ranks, [r.freed_at(depth) for r in ranks])) for depth in depths]
 
 
 def headroom(ranks: Sequence[Footprint]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from tms_integrations._engines.plugin.idle.footprint import Footprint, depths_be
 from tms_integrations._engines.plugin.idle.limits import Limits
 from tms_integrations._engines.plugin.idle.requests import Admit, HeldRequests, R, Refuse
 from tms_integrations._native import nvml
-from tms_integrations._neighbours import Depth, Move, Need, Turns
+from tms_integrations._neighbours import Change, Depth, Need, Turns
 
 POLL_SECONDS = 0.005
 """The longest that a loop may block between polls. A neighbour's request waits for as long."""
@@ -103,7 +103,7 @@ class Idler(Generic[R]):
         self._ranks = [Footprint(*rank) for rank in ranks]
         self._idle_since = time.monotonic()
         self._limits.check_context(len(ranks), keeps_context)
-        self._end_move()
+        self._end_change()
 
     @property
     def serves(self) -> bool:
@@ -183,12 +183,12 @@ class Idler(Generic[R]):
             self._turns.leave_queue()  # After a failure too, or it would keep the others waiting.
         else:
             self._released(step, failure)
-        self._end_move()
+        self._end_change()
 
     def put_off(self) -> None:
         """Call in place of `done` if a release was not begun, because a rank is still busy."""
         self._step = None
-        self._end_move()
+        self._end_change()
 
     @contextlib.contextmanager
     def room_for_resume(self, *, cache: bool, weights: bool) -> Iterator[None]:
@@ -313,11 +313,11 @@ class Idler(Generic[R]):
                 raise Failure("OutOfMemoryError", self._cause()).as_error()
             yield
         finally:
-            self._end_move()
+            self._end_change()
 
-    def _wait_for_turn(self, needs: Mapping[str, Need], move: Move, seconds: float) -> bool:
+    def _wait_for_turn(self, needs: Mapping[str, Need], change: Change, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not self._turns.take(needs, move):
+        while not self._turns.take(needs, change):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(POLL_SECONDS)
@@ -341,7 +341,7 @@ class Idler(Generic[R]):
             return "waiting for room" if self._held else _STATES[self.depth]
         return "giving way" if self._asked else "busy" if self._idle_since is None else "idle"
 
-    def _end_move(self) -> None:
+    def _end_change(self) -> None:
         self._turns.finish(**self._fields(self._deepest(time.monotonic())))
         if not self._held:
             self._turns.leave_queue()
@@ -361,9 +361,9 @@ class Idler(Generic[R]):
         return {
             "state": self._state(),
             "gpus": sorted({rank.gpu for rank in self._ranks}),
-            "ranks": [rank.entry_id for rank in self._ranks],
+            "ranks": [rank.notice_id for rank in self._ranks],
             "idle_since": self._idle_since,
-            "offers": footprint.offers(self._ranks, depths_between(self.depth, deepest)),
+            "gifts": footprint.gifts(self._ranks, depths_between(self.depth, deepest)),
             "headroom": footprint.headroom(self._ranks) if serves else {},
         }
 

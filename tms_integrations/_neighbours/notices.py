@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Move = Literal["start", "wake", "release"]
+Change = Literal["start", "wake", "release"]
 
 
 class Depth(enum.IntEnum):
@@ -21,7 +21,7 @@ class Depth(enum.IntEnum):
     NO_CONTEXT = 3
 
 
-class Offer(NamedTuple):
+class Gift(NamedTuple):
     """The bytes on each GPU that an engine frees by going to `depth` from the depth before it."""
 
     depth: int
@@ -29,7 +29,7 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Notice:
     """One process, or one engine that takes turns, with all of its ranks."""
 
     kind: str  # "engine" or "trainer"
@@ -43,12 +43,12 @@ class Entry:
     pid: int = field(default_factory=os.getpid)  # in its own PID namespace, so only for people
 
     # The rest is for engines that take turns.
-    ranks: Sequence[str] = ()  # the ids of its processes' own entries, which hold the bytes
-    offers: Sequence[Offer] = ()
+    ranks: Sequence[str] = ()  # the ids of its processes' own notices, which hold the bytes
+    gifts: Sequence[Gift] = ()
     headroom: Mapping[str, int] = field(default_factory=dict)  # what its requests may allocate
-    ticket: float | None = None  # since when it has been in the queue
+    queued_since: float | None = None  # None while it needs no room
     asks: Mapping[str, int] = field(default_factory=dict)  # a neighbour's id, and a depth
-    move: Move | None = None  # how it is changing its memory now
+    change: Change | None = None  # how it is changing its memory now
 
     def __str__(self) -> str:
         return f"{self.name!r} (pid {self.pid})"
@@ -57,12 +57,12 @@ class Entry:
         return json.dumps(vars(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Entry":
-        """Fields of a later release are left out. Raises ValueError if `text` is no entry."""
+    def from_json(cls, text: str) -> "Notice":
+        """Fields of a later release are left out. Raises ValueError if `text` is no notice."""
         try:
             given = json.loads(text)
             known = {one.name: given[one.name] for one in dataclasses.fields(cls)}
-            known["offers"] = [Offer(*offer) for offer in known["offers"]]
+            known["gifts"] = [Gift(*gift) for gift in known["gifts"]]
         except (KeyError, TypeError) as error:
-            raise ValueError(f"not an entry: {error!r}") from None
+            raise ValueError(f"not a notice: {error!r}") from None
         return cls(**known)

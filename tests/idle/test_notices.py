@@ -1,4 +1,4 @@
-"""The folder of entries, and what `tms-integrations stats` shows of it."""
+"""The folder of notices, and what `tms-integrations stats` shows of it."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from tests.idle.simulated import GIB, use_simulated_gpus
 from tms_integrations import cli
 from tms_integrations._base.errors import MemorySaverError
 from tms_integrations._engines.plugin.idle import Footprint, Idler
-from tms_integrations._neighbours import Entry, folder, process, read_entries
+from tms_integrations._neighbours import Notice, folder, process, read_notices
 
 PARENT_WITH_CHILD = """
 import os, pathlib, sys
@@ -30,7 +30,7 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def entries(tmp_path, monkeypatch):
+def notices(tmp_path, monkeypatch):
     """The folder, apart from that of the user's real engines."""
     holdings = use_simulated_gpus(tmp_path, monkeypatch.setattr)
     monkeypatch.setenv("TMS_IDLE_SLEEP", "forever")
@@ -41,47 +41,47 @@ def entries(tmp_path, monkeypatch):
     holdings.close()
 
 
-def test_a_killed_process_leaves_no_entry_even_if_its_forked_child_lives(entries):
-    command = [sys.executable, "-c", PARENT_WITH_CHILD, entries.parent]
+def test_a_killed_process_leaves_no_notice_even_if_its_forked_child_lives(notices):
+    command = [sys.executable, "-c", PARENT_WITH_CHILD, notices.parent]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=python_environment(), **pipes) as parent:
         assert parent.stdout.readline() == b"forked\n"
-        assert [entry.pid for entry in read_entries()] == [parent.pid]
+        assert [notice.pid for notice in read_notices()] == [parent.pid]
         parent.kill()
         parent.wait()
-        assert read_entries() == [] and list(entries.iterdir()) == []
+        assert read_notices() == [] and list(notices.iterdir()) == []
 
 
-def test_an_entry_comes_back_after_the_folder_was_removed(entries):
-    listing, entry = folder.Listing(), Entry("engine", "one", "idle")
-    listing.write(entry)
-    shutil.rmtree(entries)
-    listing.write(entry)
-    assert [found.id for found in read_entries()] == [entry.id]
+def test_a_notice_comes_back_after_the_folder_was_removed(notices):
+    listing, notice = folder.Listing(), Notice("engine", "one", "idle")
+    listing.write(notice)
+    shutil.rmtree(notices)
+    listing.write(notice)
+    assert [found.id for found in read_notices()] == [notice.id]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"kind": "of another release"}', "\udcff"])
-def test_an_entry_that_cannot_be_read_is_passed_over(entries, text):
-    folder.Listing().write(Entry("engine", "one", "idle", id="one"))
-    (entries / "one.json").write_bytes(os.fsencode(text))
-    assert read_entries() == []
+def test_a_notice_that_cannot_be_read_is_passed_over(notices, text):
+    folder.Listing().write(Notice("engine", "one", "idle", id="one"))
+    (notices / "one.json").write_bytes(os.fsencode(text))
+    assert read_notices() == []
 
 
 @pytest.mark.parametrize("fault", ["open to others", "a link", "another user's"])
-def test_a_folder_that_is_not_private_stops_an_idler_but_no_trainer(entries, monkeypatch, fault):
+def test_a_folder_that_is_not_private_stops_an_idler_but_no_trainer(notices, monkeypatch, fault):
     if fault == "open to others":
-        entries.chmod(0o777)
+        notices.chmod(0o777)
     elif fault == "a link":
-        entries.symlink_to(entries.rename(entries.with_name("elsewhere")))
+        notices.symlink_to(notices.rename(notices.with_name("elsewhere")))
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     process.Process().publish(["a"], 1, 0)
     with pytest.raises(MemorySaverError, match=r"TMS_IDLE_SLEEP cannot work.*only user"):
         Idler("one", "dp0", logging.getLogger())
-    assert list(entries.parent.glob("*/*.bell")) == []
+    assert list(notices.parent.glob("*/*.bell")) == []
 
 
-def test_stats_shows_each_engine_once_and_each_trainer(entries, capsys):
+def test_stats_shows_each_engine_once_and_each_trainer(notices, capsys):
     assert cli.main(["stats"]) == 0
     assert capsys.readouterr().out.startswith("No engine or trainer")
 
@@ -92,7 +92,7 @@ def test_stats_shows_each_engine_once_and_each_trainer(entries, capsys):
         rank.outside_tags = lambda: (GIB, 0)
         rank.publish(["a"], 4 * GIB, 0)
     idler = Idler("vLLM my/\x1b[2Jmodel", "dp0", logging.getLogger())
-    idler.ready([Footprint("a", rank.entry.id, GIB, 4 * GIB, GIB, 0) for rank in ranks])
+    idler.ready([Footprint("a", rank.notice.id, GIB, 4 * GIB, GIB, 0) for rank in ranks])
     idler.hold("request")
     idler.poll(busy=True)
 
@@ -112,14 +112,14 @@ def test_stats_shows_each_engine_once_and_each_trainer(entries, capsys):
 
 
 @pytest.mark.fake
-def test_the_saver_keeps_a_trainers_entry_up_to_date(entries, saver, tag, monkeypatch):
+def test_the_saver_keeps_a_trainers_notice_up_to_date(notices, saver, tag, monkeypatch):
     from tests.support import MiB, allocate
 
     monkeypatch.setattr(process.this_process(), "_listing", folder.Listing())
     tensor = allocate(saver, tag, "cuda", 64 * MiB)
-    (active,) = read_entries()
+    (active,) = read_notices()
     saver.pause(tag)
-    (paused,) = read_entries()
+    (paused,) = read_notices()
     assert FAKE_GPUS[0] in active.gpus and active.pid == os.getpid()
     assert active.held_bytes - paused.held_bytes >= tensor.nbytes
     assert paused.released_bytes - active.released_bytes >= tensor.nbytes
