@@ -390,3 +390,15 @@ def test_a_server_expects_its_warm_up_a_little_beyond_a_clients_request(monkeypa
     for clock.now in (102.0, 110.0, 161.0):
         expected.append((overtaken.is_expected(), forgotten.is_expected()))
     assert expected == [(True, True), (False, True), (False, False)]
+
+
+def test_only_sglangs_sizing_counts_spared_neighbours_as_free(srt):
+    from sglang.srt.utils import get_available_gpu_memory
+
+    from tms_integrations.sglang._idle import sizing
+
+    gib, free = get_available_gpu_memory("cuda", 0), torch.cuda.mem_get_info()
+    with sizing.counting_as_free(3 << 30):
+        assert get_available_gpu_memory("cuda", 0) == gib + 3
+        assert torch.cuda.mem_get_info() == free
+    assert get_available_gpu_memory("cuda", 0) == gib

@@ -237,6 +237,15 @@ def test_a_start_that_wants_everything_goes_on_with_what_it_can_get(machine):
     assert neighbour.steps == [WEIGHTS]
 
 
+@pytest.mark.parametrize(("share", "steps", "spared"), [(0.3, [], 60), (0.5, [CACHE], 20)])
+def test_a_start_learns_what_it_has_spared(machine, share, steps, spared):
+    neighbour = machine.add("neighbour", release_context="forever", headroom=5)
+    starter = machine.create("starter")
+    starter.idler.start([("GPU-a", share)])
+    assert (neighbour.steps, starter.idler.spared_bytes("GPU-a")) == (steps, spared * GIB)
+    starter.close()
+
+
 def test_a_sleep_that_was_asked_for_is_left_alone_and_its_resume_makes_room(machine):
     engine = machine.add_asleep("one", release_context="2h")
     engine.asleep_by_request = True

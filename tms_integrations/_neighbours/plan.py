@@ -28,16 +28,18 @@ class _Candidate(NamedTuple):
         return depth == Depth.NO_CONTEXT, since is None, depth, since or 0.0, self.giver.id
 
 
-def obtainable(gpu: str, free: int, neighbours: Iterable[Notice]) -> int:
-    """The most that could be free on a GPU if every neighbour gave all that it offers."""
-    return free + _total(_candidates(neighbours), gpu)
+def obtainable(gpu: str, neighbours: Iterable[Notice], deepest: Depth = Depth.NO_CONTEXT) -> int:
+    """The bytes that would come free on a GPU if every neighbour gave way as far as `deepest`."""
+    gifts = (gift for one in neighbours for gift in one.gifts if gift.depth <= deepest)
+    return sum(gift.frees.get(gpu, 0) for gift in gifts)
 
 
 def choose_asks(
     needs: Mapping[str, Need], free: Mapping[str, int], neighbours: Sequence[Notice]
 ) -> dict[str, int]:
     """The depth to ask of each neighbour, by its id. Empty if nobody has to give way."""
-    candidates = sorted(_candidates(neighbours), key=_Candidate.cost)
+    candidates = [_Candidate(one, gift) for one in neighbours for gift in one.gifts]
+    candidates.sort(key=_Candidate.cost)
     lacking = {gpu: _lacking(gpu, needs[gpu], free[gpu], neighbours, candidates) for gpu in needs}
 
     # Start from everything, and spare the costliest candidates that the rest can make up for.
@@ -61,10 +63,6 @@ def _lacking(
     # It will have to do with less anyway, so a context is asked for only if it is indispensable.
     without_contexts = _total([one for one in candidates if one.gift.depth < Depth.NO_CONTEXT], gpu)
     return max(without_contexts, min(need.least - unclaimed, _total(candidates, gpu)))
-
-
-def _candidates(neighbours: Iterable[Notice]) -> list[_Candidate]:
-    return [_Candidate(one, gift) for one in neighbours for gift in one.gifts]
 
 
 def _total(candidates: Iterable[_Candidate], gpu: str) -> int:

@@ -94,6 +94,10 @@ class Turns:
         self.describe(change=None)
         return False
 
+    def spared_bytes(self, gpu: str) -> int:
+        """The caches and weights on a GPU that the neighbours have and could give."""
+        return plan.obtainable(gpu, self._neighbours(), Depth.NO_WEIGHTS)
+
     def begin_release(self) -> bool:
         """After True, the engine may release memory until `finish`."""
         try:
@@ -141,7 +145,7 @@ class Turns:
         # Read after the notices, so that whatever they no longer offer counts as free.
         free = {gpu: nvml.gpu_memory(gpu).free for gpu in needs}
         for gpu, need in needs.items():
-            if (most := plan.obtainable(gpu, free[gpu], neighbours)) < need.least:
+            if (most := free[gpu] + plan.obtainable(gpu, neighbours)) < need.least:
                 # Others may pass, until it can be helped.
                 self.describe(queued_since=None, asks={})
                 return _shortage(gpu, need.least, most, neighbours)

@@ -16,7 +16,7 @@ from tms_integrations._engines.plugin.idle import Footprint, Idler, Step
 from tms_integrations._engines.plugin.memory import KV_CACHE, WEIGHTS, own_gpu
 from tms_integrations.sglang import _failures
 from tms_integrations.sglang._adapter import Adapter
-from tms_integrations.sglang._idle import steps
+from tms_integrations.sglang._idle import sizing, steps
 from tms_integrations.sglang._idle.gate import Gate, RankState
 from tms_integrations.sglang._ranks import own_rank
 from tms_integrations.sglang._releases import Features
@@ -49,6 +49,7 @@ class IdleHooks:
         self._logger = logger
         self._scheduler: Any = None
         self._state = RankState()
+        self._while_starting = ExitStack()
         self._in_step = False
         # Only the first rank has these two.
         self._idler: Idler[Any] | None = None
@@ -59,7 +60,8 @@ class IdleHooks:
         self, original: _Handler, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._scheduler, self._arguments = scheduler, self._features.arguments(server_args)
-        original(scheduler, server_args, *args, **kwargs)
+        with self._while_starting:
+            original(scheduler, server_args, *args, **kwargs)
 
     def ranks_have_met(self, original: _Handler, *args: Any, **kwargs: Any) -> Any:
         """They have yet to make NCCL's buffers and to measure the free memory."""
@@ -67,13 +69,16 @@ class IdleHooks:
         if self._scheduler is None:  # Other processes use SGLang's groups too.
             return self._world
         gpus = self._world.all_gather_object(own_gpu())
+        spared = None
         if own_rank() == 0:
             name = f"SGLang {self._arguments['served_model_name']}"
             replica = f"dp{self._features.dp_rank(self._scheduler) or 0}"
             self._idler = Idler(name, replica, self._logger)
-            # SGLang takes a fraction of what it finds free, so all neighbours have to give way.
-            self._idler.start((gpu, 1.0) for gpu in gpus)
-        self._world.all_gather_object(None)  # The other ranks wait here for the room.
+            share = sizing.share_of_gpu(self._arguments["mem_fraction_static"])
+            self._idler.start((gpu, share) for gpu in gpus)
+            spared = [self._idler.spared_bytes(gpu) for gpu in gpus]
+        spared = self._world.all_gather_object(spared)[0]  # The other ranks wait here for the room.
+        self._while_starting.enter_context(sizing.counting_as_free(spared[own_rank()]))
         return self._world
 
     def started(self, original: _Handler, scheduler: Any) -> None:

@@ -98,6 +98,11 @@ class Idler(Generic[R]):
         while not self._wait_for_turn(needs, "start", _START_REPORT_SECONDS):
             self._logger.warning("tms-integrations waits to start: %s", self._turns.obstacle)
 
+    def spared_bytes(self, uuid: str) -> int:
+        """After `start`: how much more of a GPU would be free if the engine had wanted it all."""
+        with _explained():
+            return self._turns.spared_bytes(nvml.bare_uuid(uuid))
+
     def ready(self, ranks: Sequence[Footprint], *, keeps_context: str | None = None) -> None:
         """Call once the engine can serve. `keeps_context` is the plugin's reason, if it has one."""
         self._ranks = [Footprint(*rank) for rank in ranks]
