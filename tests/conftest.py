@@ -24,14 +24,14 @@ MARKERS = {
     "script": "starts another interpreter; set by the fixtures that do",
     "sglang": "needs SGLang",
     "vllm": "needs vLLM",
-    "slow": "compiles or installs the project afresh; runs only with --slow",
+    "slow": "takes minutes, as a build or a whole engine does; runs only with --slow",
 }
 _OVER_THE_FAKE = "python -m tests.fake_cuda python -m pytest"
 _serial = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the sanitizers and installs")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
 def pytest_configure(config):
