@@ -116,7 +116,7 @@ def measure(lineup: list[tuple[str, str]], scratch: Path, samples: Samples) -> N
 
         # While this process has the turn, those that idle import their code, and then wait.
         turn = stack.enter_context(closing(Turns("the benchmark")))
-        turn.describe(gpus=[gpu], move="start")
+        turn.describe(gpus=[gpu], change="start")
         ours = [
             (engine, start(f"idling-{number}", engine, python, cache_bytes, IDLE_SETTINGS[number]))
             for number, (engine, python) in enumerate(lineup)
