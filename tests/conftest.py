@@ -14,6 +14,7 @@ import pytest
 
 from tests import fake_cuda, fork_server
 from tests import neighbour as neighbour_module
+from tests.frozen_heap import FrozenHeap
 
 ROOT = Path(__file__).resolve().parent.parent
 MARKERS = {
@@ -35,6 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(FrozenHeap())
     os.environ["USE_HUB_KERNELS"] = "0"  # or transformers asks its hub for a CUDA model's kernels
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")

@@ -4,6 +4,7 @@ Unlike a child of `multiprocessing`, such a fork ends as any interpreter does, s
 its exit. It has imported nothing of the package, and has not started CUDA.
 """
 
+import gc
 import json
 import os
 import signal
@@ -43,6 +44,7 @@ def _serve():
     import pytest  # noqa: F401
     import torch  # noqa: F401
 
+    gc.freeze()  # or each fork would copy the pages of all these objects, to collect them
     for line in sys.stdin:
         env, folder, timeout, script, stdout, stderr = json.loads(line)
         if (child := os.fork()) == 0:
