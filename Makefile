@@ -26,7 +26,7 @@ lint: tools
 # The sdist, and a wheel for glibc 2.28 and later, whatever this machine has.
 dist: tools
 	rm -rf build/dist
-	TMSI_MANYLINUX=1 $(BIN)/python -m build --outdir build/dist
+	TMSI_MANYLINUX=1 $(BIN)/python -m build --installer uv --outdir build/dist
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m auditwheel repair \
 		--plat manylinux_2_28_$(shell uname -m) --only-plat --wheel-dir $(DIST) build/dist/*.whl
 	cp build/dist/*.tar.gz $(DIST)/

@@ -61,12 +61,12 @@ def run(*command, cwd):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The sdist and the wheel that `make dist` builds, with this environment's tools."""
+    """What pip can install. `make dist` builds the wheel with this environment's tools."""
     folder = tmp_path_factory.mktemp("dist")
     make = ["make", "--old-file=tools", f"VENV={sys.prefix}"]
     run(*make, f"DIST={folder}", "dist", cwd=ROOT)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
-    return {"sdist": sdist, "wheel": wheel, "git": f"git+{ROOT.as_uri()}"}
+    (_,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
+    return {"wheel": wheel, "git": f"git+{ROOT.as_uri()}"}
 
 
 def test_one_wheel_serves_every_python_and_brings_no_other_library(built):
@@ -99,19 +99,33 @@ def test_the_wheel_caps_no_version_so_it_moves_no_pin(built):
     assert always == {"torch": ">=2.11", "nvidia-ml-py": "", "packaging": ""}
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_a_fresh_environment_runs_the_demo(built, kind, tmp_path):
-    python = tmp_path / "env/bin/python"
-    # uv links torch's gigabytes from its cache. pip installs the package, and all that it adds.
-    uv = [sys.executable, "-m", "uv"]
-    run(*uv, "venv", "--python", sys.executable, "env", cwd=tmp_path)
-    torch = f"torch=={version('torch').split('+')[0]}"
-    run(*uv, "pip", "install", "--python", python, "pip", torch, cwd=tmp_path)
+@pytest.fixture(scope="module")
+def with_torch(tmp_path_factory):
+    """uv links torch's gigabytes from its cache. pip installs the package, and all that it adds."""
+    folder = tmp_path_factory.mktemp("env")
+    uv, torch = [sys.executable, "-m", "uv"], f"torch=={version('torch').split('+')[0]}"
+    run(*uv, "venv", "--python", sys.executable, folder, cwd=folder)
+    run(*uv, "pip", "install", "--python", folder / "bin/python", "pip", torch, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def python(with_torch):
+    """The Python of an environment that has only pip and torch."""
+    python = with_torch / "bin/python"
+    yield python
+    ours = ["tms-integrations", "nvidia-ml-py", "packaging"]
+    run(python, "-m", "pip", "uninstall", "--yes", *ours, cwd=with_torch)
+
+
+# The wheel is built from the sdist. An install from git builds with this machine's compiler.
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_a_fresh_environment_runs_the_demo(built, kind, python, tmp_path):
     run(python, "-m", "pip", "install", built[kind], cwd=tmp_path)
     output = run(python.with_name("tms-integrations"), "demo", cwd=tmp_path)
     assert output.count("the same") == 2, output
     code = "import tms_integrations; print(tms_integrations.__file__)"
-    assert run(python, "-c", code, cwd=tmp_path).startswith(str(tmp_path))
+    assert run(python, "-c", code, cwd=tmp_path).startswith(str(python.parents[1]))
     assert run(python, "-c", BOTH_THROW, cwd=tmp_path).split() == ["torch", "core"]
     fake = (f"{name}={value}" for name, value in fake_cuda.environment().items())
     assert run("env", *fake, python, "-c", RECLAIMS, cwd=tmp_path).split() == ["True", "True"]
