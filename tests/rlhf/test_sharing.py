@@ -12,6 +12,7 @@ from tests.contract.remote import Remote
 from tests.rlhf import lora_doubles
 from tests.rlhf.host_kernels import host_kernels
 from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
+from tests.support import MiB
 from tms_integrations import _memory, offload
 from tms_integrations._torch.modes import no_dispatch_modes
 from tms_integrations._torch.read_only import make_read_only
@@ -107,6 +108,26 @@ def test_a_step_releases_no_weights_and_sends_only_the_adapter(start, kind, tag,
     assert engine.load_route not in engine.calls and not engine.backups
     assert torch.equal(model.lm_head.weight.cpu(), engine.weights["lm_head.weight"])  # not paused
     trainer.resume()
+
+
+def test_the_engine_has_the_room_of_torchs_cache_while_it_loads_the_adapter(start, tag):
+    engine = start()
+    model, rollout = shared_model(engine)
+    optimizer = torch.optim.AdamW(model.parameters())
+    trainer = offload(model, optimizer, tag=tag)
+    reserved = []
+    engine.before["adapter"] = lambda: reserved.append(torch.cuda.memory_reserved())
+    model.set_attn_implementation("eager")
+    with rollout.step(model, trainer=trainer):
+        model(TOKENS.cuda(), labels=TOKENS.cuda()).loss.backward()
+        optimizer.step()
+        torch.empty(64 * MiB, dtype=torch.uint8, device="cuda")
+        with_cache = torch.cuda.memory_reserved()
+    assert reserved[0] < with_cache - 32 * MiB
+    assert _memory.is_paused(tag) and _memory.is_paused(f"{tag}.optimizer")
+    paused = torch.cuda.memory_reserved()
+    trainer.resume()
+    assert torch.cuda.memory_reserved() >= paused + 64 * MiB
 
 
 def test_the_replica_on_the_trainers_gpu_is_shared_and_another_is_released(start, tmp_path):

@@ -122,6 +122,12 @@ class TrainerState:
             if not _memory.is_paused(self._optimizer.tag):
                 self._pause([self._optimizer], background=True)
 
+    def free_cache(self) -> None:
+        """Free torch's cache ahead of the pause. The resume gives it back, as after any pause."""
+        if self._on_gpu:
+            self._cache.remember()
+            _memory.trim()
+
     def resume(self, *, model: bool = True, optimizer: bool = True, timeout: float = 0) -> None:
         """Resume the chosen parts, all or none. The optimizer's state may arrive after the call."""
         timeout = arguments.timeout(timeout)

@@ -91,13 +91,21 @@ class Step:
 
     @contextlib.contextmanager
     def _pausing_trainer(self) -> Iterator[None]:
-        """The optimizer's state leaves during the block, and the model after it, come what may."""
+        """The optimizer's state leaves during the block, and the model after it, come what may.
+
+        With shared weights both leave after it. That push is short and wakes nothing, and an
+        adapter's many small tensors take longer to guard for a background copy than to copy.
+        """
         if self._trainer is None:
             yield
             return
+        replicas = self._fleet.replicas
         with self._fleet.noting_states():
             with self._timing("pause optimizer"):
-                self._trainer.start_optimizer_pause()
+                if replicas and all(one.shared for one in replicas):
+                    self._trainer.free_cache()
+                else:
+                    self._trainer.start_optimizer_pause()
             try:
                 yield
             finally:

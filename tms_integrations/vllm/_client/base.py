@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import dataclasses
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -257,7 +256,7 @@ class BaseClient(ABC):
         unused = self._call_workers(
             SET_ADAPTER,
             unused_layers,
-            adapter=adapter and dataclasses.asdict(adapter),
+            adapter=adapter and vars(adapter),
             first_rank=self._setup.first_rank,
         )
         if unused:
