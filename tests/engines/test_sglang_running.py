@@ -362,6 +362,12 @@ def merged(server, tensors, folder):
     return str(folder)
 
 
+def load_when_idle(server, folder):
+    """A pipeline stage still lists a request just after its answer, which fails SGLang's update."""
+    server.request("/flush_cache?timeout=60", {})
+    server.load_weights(folder)
+
+
 def test_every_request_gets_the_pushed_adapter(server, client, with_lora, tmp_path):
     assert client.traits.max_adapter_rank == 16
     assert client.traits.adapter_targets == set(ADAPTED)
@@ -382,15 +388,15 @@ def test_every_request_gets_the_pushed_adapter(server, client, with_lora, tmp_pa
     narrow = {key: one[:, :32].contiguous() for key, one in lora(server, 3, ["down_proj"]).items()}
     with pytest.raises(EngineError, match="set_adapter failed"):
         push(client, write_adapter(tmp_path / "narrow", narrow))
-    server.load_weights(server.model)
+    load_when_idle(server, server.model)
     assert distance(server, served["parts"]) < 1
 
     push(client, None)
     assert distance(server, server.scores) < 1
     for name, tensors in adapters.items():
-        server.load_weights(merged(server, tensors, tmp_path / f"merged-{name}"))
+        load_when_idle(server, merged(server, tensors, tmp_path / f"merged-{name}"))
         assert distance(server, served[name]) < 1
-    server.load_weights(server.model)
+    load_when_idle(server, server.model)
 
 
 def test_clients_that_ask_at_once_get_their_own_answers(server, client, with_lora, threads):
@@ -454,7 +460,6 @@ def test_a_step_sends_only_the_adapter(server, rollout):
 
 
 def test_a_trainer_shares_the_weights_which_are_then_neither_released_nor_written(server, rollout):
-    """This comes last, because the engine does not try to release its weights again at once."""
     model = trainers_model(server, "meta")
     server.post("/release_memory_occupation", tags=["kv_cache"])  # It then stays as it is.
     try:
@@ -478,6 +483,7 @@ def test_a_trainer_shares_the_weights_which_are_then_neither_released_nor_writte
 
     del model
     gc.collect()
+    fall_asleep(server)
     server.release()
     server.resume()
 

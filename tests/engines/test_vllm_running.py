@@ -427,10 +427,12 @@ def test_a_step_sends_only_the_adapter(server, tmp_path):
 
 
 def test_a_trainer_shares_its_weights(server, tmp_path):
-    """Only the last test follows, because an engine tries to release held weights once a minute."""
-
     def check_that_only_the_cache_is_released():
         assert (states(server, "kv_cache"), states(server, "weights")) == ({"paused"}, {"active"})
+
+    def neighbour_gets_the_weights():
+        with neighbours_turn(server):
+            return states(server, "weights") == {"paused"}
 
     expected = tokens_with(server, adapter := adapter_in(tmp_path, server, 8))
     model, rollout = trainers_model(server), Rollout(server.url, checkpoint_dir=tmp_path)
@@ -457,6 +459,7 @@ def test_a_trainer_shares_its_weights(server, tmp_path):
 
     del model, rollout
     gc.collect()
+    until(neighbour_gets_the_weights)
     server.release()
     assert states(server, "weights") == {"paused"}
     server.resume()

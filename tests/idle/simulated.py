@@ -56,7 +56,7 @@ class Engine:
         self.parts = set()
         self.running, self.refused, self.steps = [], {}, []
         self.failures = {}  # for a step, the failure that it meets
-        self.asleep_by_request = False
+        self.asleep_by_request = self.shared = False
         self._holdings = Holdings(folder)
 
     def start(self, while_starting=lambda: None):
@@ -68,7 +68,8 @@ class Engine:
     def ready(self):
         self.keep(PARTS_AFTER[Step.WAKE])
         sizes = *self.sizes.values(), self.headroom
-        self.idler.ready([Footprint(gpu, "", *sizes) for gpu in self.gpus])
+        ranks = [Footprint(gpu, "", *sizes) for gpu in self.gpus]
+        self.idler.ready(ranks, shares_weights=self._shares_weights)
 
     def keep(self, parts):
         self.parts = parts
@@ -103,6 +104,10 @@ class Engine:
     def close(self):
         self.idler.close()
         self._holdings.close()
+
+    def _shares_weights(self):
+        assert not self.running, "asked about its weights while it has requests"
+        return self.shared
 
     def _run(self, requests):
         assert self.asleep_by_request or "cache" in self.parts, "a request met released memory"

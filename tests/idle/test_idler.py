@@ -272,6 +272,24 @@ def test_an_engine_that_cannot_back_up_its_weights_says_so_once_and_gives_its_ca
     assert [text.endswith("the host is full") for text in warned()] == [True]
 
 
+def test_shared_weights_are_left_alone_and_go_to_a_neighbour_once_the_trainer_has_gone(machine):
+    other = machine.add_asleep("other", cache=60, weights=25)
+    engine = machine.add("one", sleep="1s")
+    engine.shared, engine.failures[WEIGHTS] = True, ("MemorySaverError", "a trainer shares them")
+    machine.run(200, 200)
+    assert engine.steps == [WEIGHTS, CACHE]
+    engine.submit("a stream")
+    machine.run(5)
+    engine.running.clear()
+    other.submit("request")
+    machine.run(5)
+    assert other.running == []
+    engine.shared = False
+    engine.failures.clear()
+    machine.run(1)
+    assert other.running == ["request"]
+
+
 def test_several_ranks_keep_their_contexts(machine, warned):
     engine = machine.add("one", sleep="1s", release_context="2s", gpus="ab")
     machine.run(100)

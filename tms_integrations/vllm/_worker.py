@@ -119,6 +119,9 @@ class WorkerHooks:
         rank = _transfers.index_of(self._worker) - first_rank
         return {"answer": questions.answer(question, self._state, rank)}
 
+    def shares_weights(self) -> bool:
+        return self._state.is_shared()
+
     def sleeps_or_updates(self) -> tuple[bool, bool]:
         sleeps = any(map(_memory.is_paused, self._allocator.tags)) or self._cache_is_released()
         return sleeps, self._worker._weight_update_active or self._state.in_push

@@ -86,7 +86,11 @@ class IdleHooks:
         footprints = self._world.all_gather_object(self._footprint())
         if self._idler:
             obstacle = _context_obstacle(scheduler, self._arguments)
-            self._idler.ready(footprints, keeps_context=obstacle)
+            self._idler.ready(
+                footprints,
+                keeps_context=obstacle,
+                shares_weights=lambda: bool(_memory.holders([WEIGHTS])),
+            )
 
     def receive(self, original: _Handler, receiver: Any, *args: Any, **kwargs: Any) -> Any:
         if self._idler is None:

@@ -16,7 +16,11 @@ class Steps:
         self._wake_up = core.wake_up  # as it is before `Loop` makes it wait for a turn
 
     def ready(self) -> None:
-        self._idler.ready(self._footprints(), keeps_context=self._why_context_stays())
+        self._idler.ready(
+            self._footprints(),
+            keeps_context=self._why_context_stays(),
+            shares_weights=lambda: any(self._ask("shares_weights")),
+        )
 
     def take(self, step: Step) -> None:
         if step is Step.WAKE:

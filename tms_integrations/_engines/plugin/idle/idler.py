@@ -103,8 +103,18 @@ class Idler(Generic[R]):
         with _explained():
             return self._turns.spared_bytes(nvml.bare_uuid(uuid))
 
-    def ready(self, ranks: Sequence[Footprint], *, keeps_context: str | None = None) -> None:
-        """Call once the engine can serve. `keeps_context` is the plugin's reason, if it has one."""
+    def ready(
+        self,
+        ranks: Sequence[Footprint],
+        *,
+        keeps_context: str | None = None,
+        shares_weights: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Call once the engine can serve. `keeps_context` is the plugin's reason, if it has one.
+
+        `shares_weights` says whether a trainer holds the weights. A busy engine is never asked.
+        """
+        self._limits.shares_weights = shares_weights
         self._ranks = [Footprint(*rank) for rank in ranks]
         self._idle_since = time.monotonic()
         self._limits.check_context(len(ranks), keeps_context)
@@ -152,6 +162,8 @@ class Idler(Generic[R]):
             self.depth = Depth.AWAKE
         if self._idle_since is None and not busy:
             self._idle_since = now
+        if not busy:
+            self._limits.follow_sharing(now)
         deepest = self._deepest(now)
         self._asked = min(self._turns.asked(), deepest)
         action = self._decide(now, busy, deepest)
@@ -285,7 +297,10 @@ class Idler(Generic[R]):
             self._logger.info("tms-integrations gives way to %s", askers)
         if self.depth == Depth.NO_WEIGHTS:
             return Step.RELEASE_CONTEXT
-        return Step.RELEASE_CACHE if goal == Depth.NO_CACHE else Step.RELEASE_WEIGHTS
+        if goal == Depth.NO_CACHE:
+            return Step.RELEASE_CACHE
+        self._limits.before_release_of_weights(time.monotonic())
+        return Step.RELEASE_WEIGHTS
 
     def _released(self, step: Step, failure: Failure | None) -> None:
         self._next_attempt = 0.0

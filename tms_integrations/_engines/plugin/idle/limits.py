@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Callable
 
 from tms_integrations import settings
 from tms_integrations._native import checkpoint
 from tms_integrations._neighbours import Depth
 
 _RETRY_SECONDS = 60.0
+_SHARING_SECONDS = 0.25  # between checks of whether a trainer still shares the weights
 _PARTS = {Depth.NO_CACHE: "KV cache", Depth.NO_WEIGHTS: "weights", Depth.NO_CONTEXT: "CUDA context"}
 
 
@@ -20,6 +22,8 @@ class Limits:
         }
         # Each depth whose last release failed, and the time until which it is not tried again.
         self._barred: dict[Depth, float] = {}
+        self.shares_weights: Callable[[], bool] = lambda: False
+        self._next_sharing_check = math.inf  # Only a release that met shared weights sets it.
 
     def check_context(self, ranks: int, obstacle: str | None) -> None:
         """Rule out a release of the context, unless the user wants it and nothing is in the way."""
@@ -40,6 +44,16 @@ class Limits:
     def deepest(self, now: float) -> Depth:
         barred = [depth for depth, until in self._barred.items() if now < until]
         return Depth(min(barred) - 1) if barred else Depth.NO_CONTEXT
+
+    def before_release_of_weights(self, now: float) -> None:
+        self._next_sharing_check = now if self.shares_weights() else math.inf
+
+    def follow_sharing(self, now: float) -> None:
+        """Weights that could not be released because they were shared can be, once that ends."""
+        if now >= self._next_sharing_check and Depth.NO_WEIGHTS in self._barred:
+            shared = self.shares_weights()
+            self._next_sharing_check = now + _SHARING_SECONDS if shared else math.inf
+            self._barred[Depth.NO_WEIGHTS] = now + _RETRY_SECONDS if shared else now
 
     def failed(self, depth: Depth, reason: str, now: float) -> None:
         """Leave `depth` alone for a while. Only the first of a run of failures is logged."""
