@@ -89,7 +89,7 @@ class IdleHooks:
             self._idler.ready(
                 footprints,
                 keeps_context=obstacle,
-                shares_weights=lambda: bool(_memory.holders([WEIGHTS])),
+                shares_weights=lambda: self._adapter.memory.require_weights().is_shared(),
             )
 
     def receive(self, original: _Handler, receiver: Any, *args: Any, **kwargs: Any) -> Any:

@@ -160,9 +160,9 @@ class Idler(Generic[R]):
         self._asleep_by_request = asleep_by_request
         if asleep_by_request:
             self.depth = Depth.AWAKE
-        if self._idle_since is None and not busy:
-            self._idle_since = now
         if not busy:
+            if self._idle_since is None:
+                self._idle_since = now
             self._limits.follow_sharing(now)
         deepest = self._deepest(now)
         self._asked = min(self._turns.asked(), deepest)

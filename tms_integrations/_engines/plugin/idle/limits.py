@@ -46,10 +46,11 @@ class Limits:
         return Depth(min(barred) - 1) if barred else Depth.NO_CONTEXT
 
     def before_release_of_weights(self, now: float) -> None:
+        """Note whether the weights are shared, in case the release fails."""
         self._next_sharing_check = now if self.shares_weights() else math.inf
 
     def follow_sharing(self, now: float) -> None:
-        """Weights that could not be released because they were shared can be, once that ends."""
+        """If a release failed on shared weights, allow the next one when the sharing ends."""
         if now >= self._next_sharing_check and Depth.NO_WEIGHTS in self._barred:
             shared = self.shares_weights()
             self._next_sharing_check = now + _SHARING_SECONDS if shared else math.inf
