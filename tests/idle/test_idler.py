@@ -6,6 +6,7 @@ import pytest
 
 from tests.idle.simulated import GIB, Engine, use_simulated_gpus
 from tms_integrations._base.errors import MemorySaverError
+from tms_integrations._engines.plugin import metrics
 from tms_integrations._engines.plugin.idle import Depth, Step, idler, requests
 from tms_integrations._neighbours import Notice, folder, turns
 
@@ -81,6 +82,24 @@ def test_an_engine_sleeps_after_its_last_request_and_wakes_for_the_next(machine)
     report = engine.idler.report()
     assert (report["wakes"], report["sleeps"], report["evictions"]) == (1, 2, 0)
     assert report["wait_seconds"] == pytest.approx(2 * 0.3)
+
+
+def test_the_metrics_show_each_state_before_the_neighbours_learn_of_it(machine, monkeypatch):
+    engine = machine.add("one", sleep="30s", release_context="10min")
+    reports, states, write = [engine.idler.report()], {}, folder.Listing.write
+
+    def compare_and_write(listing, notice):
+        states.setdefault(notice.state, reports[-1]["state"])
+        write(listing, notice)
+
+    monkeypatch.setattr(metrics, "shared_between_processes", lambda: True)
+    monkeypatch.setattr(metrics, "publish_idle", reports.append)
+    monkeypatch.setattr(folder.Listing, "write", compare_and_write)
+    machine.run(1000)
+    engine.submit("request")
+    machine.run()
+    expected = ("idle", "asleep", "context released", "waiting for room", "busy")
+    assert states == {state: state for state in expected}
 
 
 def test_a_probe_delays_a_sleep_but_does_not_restart_the_timer(machine):

@@ -362,6 +362,7 @@ class Idler(Generic[R]):
         return "giving way" if self._asked else "busy" if self._idle_since is None else "idle"
 
     def _end_change(self) -> None:
+        self._publish_metrics()
         self._turns.finish(**self._fields(self._deepest(time.monotonic())))
         if not self._held:
             self._turns.leave_queue()
@@ -371,10 +372,14 @@ class Idler(Generic[R]):
         summary = (self._state(), self.depth, self._idle_since, deepest, waits)
         if summary != self._published:
             self._published = summary
+            self._publish_metrics()
             self._turns.describe(**self._fields(deepest))
-            if metrics.shared_between_processes():
-                with contextlib.suppress(OSError):  # `EngineMemory` logs what is wrong.
-                    metrics.publish_idle(self.report())
+
+    def _publish_metrics(self) -> None:
+        """Call before the notice changes, so that the metrics never lag behind the neighbours."""
+        if metrics.shared_between_processes():
+            with contextlib.suppress(OSError):  # `EngineMemory` logs what is wrong.
+                metrics.publish_idle(self.report())
 
     def _fields(self, deepest: Depth) -> dict[str, Any]:
         serves = self.depth == Depth.AWAKE and not self._asleep_by_request
