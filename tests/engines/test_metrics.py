@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.cuda
 def test_moves_and_failures_reach_another_process(run_python, tmp_path):
     prometheus = pytest.importorskip("prometheus_client")
     from prometheus_client.multiprocess import MultiProcessCollector
