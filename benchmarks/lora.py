@@ -4,7 +4,8 @@
 
 A Llama-8B-shaped bf16 model trains a rank-16 adapter on all its linear layers, and takes turns on
 one GPU with a real engine that has dummy weights. All contenders use that one engine and the same
-loop. The hand-over is all of a step but its block.
+loop. The hand-over is all of a step but its block. With shared weights it is also timed without
+offload(), so that the adapter and its optimizer stay on the GPU.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from benchmarks.training import WARM_STEPS
 from tests.idle.servers import GIB, cache_arguments
 from tests.rlhf.lora_trainer import ENGINE_ARGS, LoraTrainer, adapted, on_meta
 from tms_integrations import _memory, offload, torch_memory_saver
-from tms_integrations.rlhf import Rollout
+from tms_integrations.rlhf import Completion, Rollout
 
 TAG = "trainer"
 PROMPT = list(range(100, 132))
@@ -52,7 +53,7 @@ def loop(name: str, rollout: Rollout, base: Any, repeats: int) -> dict[str, Any]
     figures: dict[str, list[Any]] = {key: [] for key in (*ROWS, "phases")}
     for _ in range(WARM_STEPS + repeats):
         start = time.perf_counter()
-        samples = rollout.generate([PROMPT], n=4, max_new_tokens=16, ignore_eos=True)
+        samples = _sample(rollout)
         figures["generate"].append(time.perf_counter() - start)
         engine_before, start = _engine_weights(rollout), time.perf_counter()
         with rollout.step(trainer.model, trainer=handle):
@@ -81,6 +82,25 @@ def loop(name: str, rollout: Rollout, base: Any, repeats: int) -> dict[str, Any]
     return {key: values[WARM_STEPS:] for key, values in figures.items()}
 
 
+def loop_without_offload(rollout: Rollout, base: Any, repeats: int) -> list[float]:
+    """Each step's hand-over."""
+    trainer, seconds = LoraTrainer(adapted(base), rate=1e-4), []
+    for _ in range(WARM_STEPS + repeats):
+        samples, start = _sample(rollout), time.perf_counter()
+        with rollout.step(trainer.model):
+            trainer.step(PROMPT, samples)
+            torch.cuda.synchronize()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start - (rollout.last_step or {})["train"].seconds)
+    print(f"{SHARED}, without offload():\n{rollout.last_step}", flush=True)
+    trainer.model.unload()
+    return seconds[WARM_STEPS:]
+
+
+def _sample(rollout: Rollout) -> list[Completion]:
+    return rollout.generate([PROMPT], n=4, max_new_tokens=16, ignore_eos=True)
+
+
 def _engine_weights(rollout: Rollout) -> Any:
     client: Any = rollout._replicas[0].client
     return client.reports()[0]["tags"]["weights"]
@@ -94,6 +114,7 @@ def benchmark(rollout: Rollout, folder: str, repeats: int) -> dict[str, Any]:
     print(f"share_weights() took {measure.timed(lambda: rollout.share_weights(base)):.2f} s")
     copies = 1 + (free - measure.free_gpu_bytes()) / base_bytes
     results[SHARED] = loop(SHARED, rollout, base, repeats) | {"copies": copies}
+    results[SHARED]["without offload"] = loop_without_offload(rollout, base, repeats)
 
     free = measure.free_gpu_bytes()
     own = copy.deepcopy(base)
@@ -130,7 +151,12 @@ def table(results: dict[str, Any]) -> str:
     }
     lines = ["| " + " | ".join(row) + " |" for row in rows]
     verdicts = [f"{'met' if met else 'MISSED'}: {text}" for text, met in targets.items()]
-    return "\n".join([*lines, "", *verdicts])
+    resident = median(SHARED, "without offload")
+    aside = (
+        f"Without offload(), the hand-over with shared weights takes {quantity(resident, 's')}, or "
+        f"{resident / median(MERGED, 'hand-over'):.2f} of the baseline's."
+    )
+    return "\n".join([*lines, "", aside, "", *verdicts])
 
 
 def main() -> None:

@@ -130,6 +130,20 @@ def test_the_engine_has_the_room_of_torchs_cache_while_it_loads_the_adapter(star
     assert torch.cuda.memory_reserved() >= paused + 64 * MiB
 
 
+def test_an_adapters_optimizer_comes_back_with_the_model(start, tag, monkeypatch):
+    model, rollout = shared_model(start())
+    optimizer = torch.optim.AdamW(model.parameters())
+    trainer = offload(model, optimizer, tag=tag)
+    model.set_attn_implementation("eager")
+    monkeypatch.delattr(_memory, "resume_async")
+    for _ in range(2):
+        with rollout.step(model, trainer=trainer):
+            assert not _memory.is_paused(f"{tag}.optimizer")
+            model(TOKENS.cuda(), labels=TOKENS.cuda()).loss.backward()
+            optimizer.step()
+    trainer._state.resume(late=False)
+
+
 def test_the_replica_on_the_trainers_gpu_is_shared_and_another_is_released(start, tmp_path):
     far, near = start(model=llama(2)), start()
     far.gpus = ["another"]

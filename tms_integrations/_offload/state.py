@@ -107,7 +107,7 @@ class TrainerState:
                 part.finish()
         except MemorySaverError:
             with contextlib.suppress(MemorySaverError):
-                self._resume(active, 0)
+                self._resume(active, 0, late=True)
             raise
         if active and self._model.paused and self._optimizer.paused and self._on_gpu:
             self._leftovers.check()
@@ -128,16 +128,21 @@ class TrainerState:
             self._cache.remember()
             _memory.trim()
 
-    def resume(self, *, model: bool = True, optimizer: bool = True, timeout: float = 0) -> None:
-        """Resume the chosen parts, all or none. The optimizer's state may arrive after the call."""
+    def resume(
+        self, *, model: bool = True, optimizer: bool = True, timeout: float = 0, late: bool = True
+    ) -> None:
+        """Resume the chosen parts, all or none.
+
+        The optimizer's state may arrive after the call, unless `late` is false.
+        """
         timeout = arguments.timeout(timeout)
         chosen = self._parts(model, optimizer)
         for part in chosen:
             part.finish(retry=False)
         paused = [part for part in chosen if part.paused]
         try:
-            if not self._resume_with_cache(paused):
-                self._resume(paused, timeout)
+            if not self._resume_with_cache(paused, late):
+                self._resume(paused, timeout, late)
         except MemorySaverError:
             if back := [part for part in paused if not _memory.is_paused(part.tag)]:
                 self._pause(back, background=False)
@@ -202,12 +207,12 @@ class TrainerState:
         if any(homeless.values()):
             _memory.trim()
 
-    def _resume(self, parts: list[Part], timeout: float) -> None:
+    def _resume(self, parts: list[Part], timeout: float, late: bool) -> None:
         deadline = time.monotonic() + timeout
         for part in parts:
             left = max(0.0, deadline - time.monotonic())
             resume = functools.partial(_memory.resume, [part.tag], timeout=left)
-            if part is self._optimizer and self._optimizer_can_arrive_late():
+            if part is self._optimizer and late and self._optimizer_can_arrive_late():
                 start = functools.partial(
                     _memory.resume_async, [part.tag], options=_in_background()
                 )
@@ -217,11 +222,11 @@ class TrainerState:
                 part.unpark()
                 part.guard.take_down()
 
-    def _resume_with_cache(self, parts: list[Part]) -> bool:
+    def _resume_with_cache(self, parts: list[Part], late: bool) -> bool:
         """Returns False unless the whole trainer is to come back, and has found room at once."""
         if parts == [self._model, self._optimizer] and self._cache.is_due(self.size_bytes):
             with contextlib.suppress(OutOfMemoryError), self._cache.refilling():
-                self._resume(parts, 0)
+                self._resume(parts, 0, late)
                 return True
         return False
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch.utils import _pytree
 
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))  # Every module has them, and none is a tensor.
+
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in nested lists, tuples and dicts."""
@@ -19,7 +21,7 @@ def own_attributes(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
         (name, value)
         for table in (module._parameters, module._buffers, vars(module))
         for name, value in table.items()
-        if isinstance(value, torch.Tensor)
+        if name not in _MODULE_FIELDS and isinstance(value, torch.Tensor)
     ]
 
 

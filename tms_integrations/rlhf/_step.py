@@ -48,6 +48,12 @@ class Step:
                     phase.bytes = self._fleet.size_bytes
                     self._fleet.resume("step", TAGS, failures)
 
+    @property
+    def _trains_only_an_adapter(self) -> bool:
+        """An adapter's small tensors take longer to guard for a background copy than to copy."""
+        replicas = self._fleet.replicas
+        return bool(replicas) and all(one.shared for one in replicas)
+
     def _try_transports(self) -> None:
         """Refuse a step that could not end, before any rank has released anything."""
         fleet, keep = self._fleet, self._keep_weights
@@ -76,7 +82,8 @@ class Step:
         if self._trainer is not None:
             with self._timing("resume trainer") as phase:
                 # Ranks that are no crew have not waited for each other's engines.
-                self._trainer.resume(timeout=settings.RESUME_TIMEOUT.get())
+                timeout = settings.RESUME_TIMEOUT.get()
+                self._trainer.resume(timeout=timeout, late=not self._trains_only_an_adapter)
                 phase.bytes = self._trainer.size_bytes
                 self._crew.meet()
 
@@ -93,16 +100,14 @@ class Step:
     def _pausing_trainer(self) -> Iterator[None]:
         """The optimizer's state leaves during the block, and the model after it, come what may.
 
-        With shared weights both leave after it. That push is short and wakes nothing, and an
-        adapter's many small tensors take longer to guard for a background copy than to copy.
+        With shared weights both leave after it, since that push is short and wakes nothing.
         """
         if self._trainer is None:
             yield
             return
-        replicas = self._fleet.replicas
         with self._fleet.noting_states():
             with self._timing("pause optimizer"):
-                if replicas and all(one.shared for one in replicas):
+                if self._trains_only_an_adapter:
                     self._trainer.free_cache()
                 else:
                     self._trainer.start_optimizer_pause()
