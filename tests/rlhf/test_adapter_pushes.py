@@ -1,5 +1,8 @@
 """To an engine with LoRA turned on, only the adapter is pushed, and never onto a wrong base."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -195,6 +198,27 @@ def test_a_replica_whose_adapter_fails_stays_out_of_service_until_a_retry(start,
         restarted.resume_memory_occupation()
     assert step(restarted, model) == ADAPTER_BYTES
     assert_serves(bad, expected)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "disk"])
+def test_a_failed_push_leaves_no_reference_to_the_model(start, transport, tmp_path):
+    engine, (model, _) = start(), trained(config())
+    rollout = Rollout(engine.url, transport=transport, checkpoint_dir=tmp_path)
+    engine.fail("adapter")
+    with pytest.raises(RolloutError, match="gremlin"):
+        step(rollout, model)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+def test_a_failed_trial_leaves_no_reference_to_the_model(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora_doubles.adapters, "_opened", lambda *_: 1 / 0)
+    engine, (model, _) = start(), trained(config())
+    step(rollout := Rollout(engine.url, checkpoint_dir=tmp_path), model)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None and rollout.states[0].serving
 
 
 @on_both

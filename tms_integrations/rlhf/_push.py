@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -42,18 +42,19 @@ class Pusher:
         chosen = self._replicas if only is None else only
         start = time.perf_counter()
         self.last_bytes = 0
-        opened: list[Transport] = []
+        opened: dict[Transport, Recipients] = {}
         succeeded, uploader = False, _memory.Uploader()
         try:
             pairs = _sources.pairs_of(weights, uploader)
             sizes = _sources.sizes_of(pairs)
             pairs = _sharding.agreed(pairs, self._shapes, crew)
             for name, replicas in self.routes.choose(chosen, crew, failures).items():
-                opened.append(self.routes.transports[name])
-                opened[-1].open(Recipients(replicas, failures), sizes)
+                transport = self.routes.transports[name]
+                opened[transport] = Recipients(replicas, failures)
+                transport.open(opened[transport], sizes)
             crew.meet()  # No rank starts to gather unless all will.
             tensors = _sources.readable(pairs, self._shapes, uploader)
-            shapes, nbytes = self._stream(tensors, opened, crew)
+            shapes, nbytes = self._stream(tensors, list(opened), crew)
             self.last_bytes = nbytes
             version = next_version(self._replicas)
             for transport in opened:
@@ -73,14 +74,15 @@ class Pusher:
             logger.info("pushed %d tensors, %d bytes, in %.3f s", len(shapes), nbytes, seconds)
         return failures
 
-    def _clean_up(self, transports: Sequence[Transport], succeeded: bool) -> None:
+    def _clean_up(self, opened: Mapping[Transport, Recipients], succeeded: bool) -> None:
         try:
             # An engine that does not answer is left as it is, and the next push closes its update.
             if not succeeded:
                 on_each([r for r in self._replicas if r.answers], Replica.cancel_update)
         finally:
-            for transport in transports:
+            for transport, recipients in opened.items():
                 transport.close(succeeded)
+                recipients.disband()
 
     def _warn_of_unused(self, replicas: Sequence[Replica]) -> None:
         unused = frozenset(name for replica in replicas for name in replica.unused_names)

@@ -308,6 +308,10 @@ class Recipients:
     def finish(self, jobs: Jobs) -> None:
         self._failures.update(jobs.finish())
 
+    def disband(self) -> None:
+        """Let go of the errors, whose tracebacks would keep the caller's model alive."""
+        self._replicas, self._failures = (), {}
+
 
 def on_each(replicas: Sequence[Replica], work: Callable[[Replica], object]) -> dict[int, Exception]:
     """Do `work` on all replicas at once, and return the errors by index once all have ended."""

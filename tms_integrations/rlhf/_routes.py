@@ -16,7 +16,8 @@ class Routes:
     def __init__(self, options: Options, kinds: Mapping[str, type[Transport]]) -> None:
         self.transports = {name: kind(options) for name, kind in kinds.items()}
         self._wanted = options.transport
-        self._failed: dict[tuple[Replica, Crew], dict[str, Exception]] = {}
+        # Only the causes' texts, because an error's traceback would keep the caller's model alive.
+        self._failed: dict[tuple[Replica, Crew], dict[str, str]] = {}
 
     def check(self, replica: Replica) -> None:
         """Raises EngineError if the way in which the engine was started rules out all."""
@@ -29,7 +30,10 @@ class Routes:
     ) -> dict[str, list[Replica]]:
         """The replicas for each transport. The error of one that has none goes into `failures`."""
         waiting = {one: self._obstacles(one) for one in replicas if one.index not in failures}
-        causes = {one: self._failed.pop((one, crew), {}) | _errors(waiting[one]) for one in waiting}
+        causes = {
+            one: _errors(self._failed.pop((one, crew), {})) | _errors(waiting[one])
+            for one in waiting
+        }
         chosen: dict[str, list[Replica]] = {name: [] for name in self.transports}
         for name, transport in self.transports.items():
             trying = [one for one in waiting if name in waiting[one] and name not in causes[one]]
@@ -38,7 +42,9 @@ class Routes:
                 error = errors.get(replica.index)
                 if error is None:
                     chosen[name].append(replica)
-                    self._failed[replica, crew] = causes[replica]
+                    self._failed[replica, crew] = {
+                        earlier: str(cause) for earlier, cause in causes[replica].items()
+                    }
                     del waiting[replica]
                     continue
                 logger.info("%s cannot take weights by %s: %s", replica.name, name, error)
@@ -57,7 +63,7 @@ class Routes:
         return found if replica.location.on_this_host or found["disk"] else {"disk": None}
 
 
-def _errors(obstacles: dict[str, str | None]) -> dict[str, Exception]:
+def _errors(obstacles: Mapping[str, str | None]) -> dict[str, Exception]:
     return {name: EngineError(text) for name, text in obstacles.items() if text}
 
 
