@@ -1,6 +1,7 @@
 """Releasing the CUDA context over the fake driver, which counts any CUDA call meanwhile."""
 
 import logging
+import textwrap
 
 import pytest
 import torch
@@ -16,6 +17,18 @@ from tms_integrations.errors import MemorySaverError
 
 pytestmark = pytest.mark.fake
 LOGGER = logging.getLogger("test")
+NVML_THAT_TELLS_ITS_PROCESS = """
+    import os, types
+
+    NVMLError = NVMLError_NotFound = LookupError
+    nvmlInit = lambda: None
+    nvmlDeviceGetIndex = lambda handle: 3
+    nvmlDeviceGetMemoryInfo = lambda handle: types.SimpleNamespace(free=os.getpid(), total=7)
+
+    def nvmlDeviceGetHandleByUUID(uuid):
+        if uuid != "GPU-known":
+            raise NVMLError("Not Found")
+"""
 
 
 @pytest.fixture
@@ -96,3 +109,26 @@ def test_a_process_without_its_context_exits_without_a_cuda_call(run_python):
     """
     result = run_python(code, check=False)
     assert (result.stdout, result.returncode) == ("released\n", 1)
+
+
+def test_another_process_asks_nvml_while_the_context_is_released(run_python, tmp_path):
+    """On hardware, the process's own call would wait for ever."""
+    (tmp_path / "pynvml.py").write_text(textwrap.dedent(NVML_THAT_TELLS_ITS_PROCESS))
+    code = f"""
+        import ctypes, os, sys
+        import psutil, pytest
+
+        sys.path.insert(0, {str(tmp_path)!r})
+        from tms_integrations._native import checkpoint, nvml
+
+        assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        checkpoint.release()
+        number, helper, total = nvml.gpu_memory("known")
+        assert (number, total) == (3, 7) and helper != os.getpid()
+        with pytest.raises(OSError, match="the GPU other: Not Found"):
+            nvml.gpu_memory("other")
+        assert nvml.process_bytes() is None and "pynvml" not in sys.modules
+        checkpoint.restore()
+        assert nvml.gpu_memory("known").free == os.getpid() and not psutil.pid_exists(helper)
+    """
+    run_python(code, fresh=True)

@@ -1,7 +1,7 @@
 """Releases and restores this process's CUDA context, through the driver's checkpoint calls.
 
 The driver moves what is left on the GPU to host memory, and brings it back at the same addresses.
-In between, every CUDA call of the process waits.
+In between, every CUDA call of the process waits, and so does every call of NVML.
 """
 
 import atexit
@@ -11,6 +11,7 @@ import os
 import sys
 
 from tms_integrations._base.errors import MemorySaverError
+from tms_integrations._native import nvml
 
 _LOCK_MILLISECONDS = 10_000  # The lock waits for CUDA calls that other threads are making.
 _STEPS = ("Lock", "Checkpoint", "Restore", "Unlock")
@@ -63,14 +64,21 @@ def is_released() -> bool:
 
 def release() -> None:
     """Raises MemorySaverError, and keeps the context, if it cannot be released."""
-    if failure := obstacle() or _call("Lock", _LOCK_MILLISECONDS):
+    if failure := obstacle():
         raise MemorySaverError(failure)
-    if failure := _call("Checkpoint"):
-        _state.failure = failure
-        _call("Unlock")
+    nvml.start_helper()
+    if failure := _call("Lock", _LOCK_MILLISECONDS) or _checkpoint():
+        nvml.stop_helper()
         raise MemorySaverError(failure)
     _state.released = True
     atexit.register(_exit_without_cuda)
+
+
+def _checkpoint() -> str | None:
+    if failure := _call("Checkpoint"):
+        _state.failure = failure
+        _call("Unlock")
+    return failure
 
 
 def restore() -> None:
@@ -78,6 +86,7 @@ def restore() -> None:
     if failure := _call("Restore") or _call("Unlock"):
         raise MemorySaverError(failure)
     _state.released = False
+    nvml.stop_helper()
     atexit.unregister(_exit_without_cuda)
 
 

@@ -1,16 +1,69 @@
-"""What the driver's management library says of GPU memory. None of this is a CUDA call."""
+"""What the driver's management library says of GPU memory. None of this is a CUDA call.
+
+NVML's calls wait like CUDA's while a process has released its context, so a helper process makes
+them meanwhile. That helper runs this file as a script, which is why it imports nothing of ours.
+"""
 
 import contextlib
 import functools
+import json
 import os
+import subprocess
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+_RUN_FILE = """
+import runpy, sys
+sys.path = sys.argv[2:]
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 class GpuMemory(NamedTuple):
     number: int  # as nvidia-smi counts the GPUs
     free: int
     total: int
+
+
+class _Helper:
+    """Answers each line with a UUID by a line of JSON. It ends when its input is closed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-c", _RUN_FILE, __file__, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the engine.
+        )
+
+    def gpu_memory(self, uuid: str) -> GpuMemory:
+        with self._lock:
+            print(uuid, file=self._process.stdin, flush=True)
+            line = self._process.stdout.readline()
+        answer = json.loads(line) if line else "the process that asks NVML has ended"
+        if isinstance(answer, str):
+            raise OSError(answer)
+        return GpuMemory(*answer)
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+
+_helpers: list[_Helper] = []
+
+
+def start_helper() -> None:
+    """Until `stop_helper`, `gpu_memory` asks the helper, and `process_bytes` gives None."""
+    _helpers.append(_Helper())
+
+
+def stop_helper() -> None:
+    _helpers.pop().close()
 
 
 @functools.cache
@@ -25,7 +78,7 @@ def _nvml() -> Any:
 
 def process_bytes() -> int | None:
     """This process's GPU memory. None where NVML does not know it, as in many containers."""
-    nvml = _nvml()
+    nvml = None if _helpers else _nvml()
     if nvml is None:
         return None
     shares = []
@@ -40,6 +93,8 @@ def process_bytes() -> int | None:
 
 def gpu_memory(uuid: str) -> GpuMemory:
     """The memory of a GPU or a MIG instance. Raises OSError if NVML does not tell."""
+    if _helpers:
+        return _helpers[-1].gpu_memory(uuid)
     with _asking(f"read the memory of the GPU {uuid}") as nvml:
         handle, number = _find(uuid)
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
@@ -79,3 +134,17 @@ def _find(uuid: str) -> tuple[Any, int]:
         handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
         whole = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
     return handle, nvml.nvmlDeviceGetIndex(whole)
+
+
+def _serve() -> None:
+    _nvml()  # now, so that no wake waits for it
+    for line in sys.stdin:
+        try:
+            answer: object = gpu_memory(line.strip())
+        except OSError as error:
+            answer = str(error)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
