@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 STEP = 2 << 20
+# The driver counts some memory as free that it does not hand out: 13 MiB on an H200.
+WITHHELD = 14 << 20  # The fake driver withholds as much.
 
 
 class RealNeighbour:
@@ -44,14 +46,14 @@ class FakeNeighbour:
         return torch.cuda.mem_get_info(0)[0]
 
     def take(self, nbytes):
-        fits = nbytes <= self._free()
+        fits = nbytes <= self._free() - WITHHELD
         if fits:
             self._held.append(nbytes)
             self._driver.set_neighbour(sum(self._held))
         return fits
 
     def fill(self, leave=0):
-        self.take(max(self._free() - leave, 0))
+        self.take(max(self._free() - max(leave, WITHHELD), 0))
 
     def drop(self, last=0):
         del self._held[-last:]

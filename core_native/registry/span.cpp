@@ -190,14 +190,21 @@ void Span::compact(const Copy& copy) {
     const Address end = start + slab->second.memory.size;
     size_t used = 0;
     for (Address chunk = start; chunk < end; chunk += kChunk) used += in_use(chunk) ? kChunk : 0;
-    if (used < end - start && !slab->second.holds) {
-      // Without room for both the old slab and the new ones, the contents go by way of the host.
-      const bool in_host = used > device().memory->free_bytes();
-      replace_slab(start, in_host, copy);
-      if (in_host) bring_back(start, end, copy);
-    }
+    if (used < end - start && !slab->second.holds) shrink_slab(start, end, copy);
     slab = slabs_.lower_bound(end);
   }
+}
+
+// Without room for both the old slab and the new ones, the contents go by way of the host. Only an
+// attempt tells, because the driver counts a few megabytes as free that it does not hand out.
+void Span::shrink_slab(Address start, Address end, const Copy& copy) {
+  try {
+    return replace_slab(start, false, copy);
+  } catch (const Error& error) {
+    if (error.status != TMSI_OUT_OF_MEMORY) throw;
+  }
+  replace_slab(start, true, copy);
+  bring_back(start, end, copy);
 }
 
 // If another process takes the memory that has just come free, the tensors still work.

@@ -87,6 +87,7 @@ class Span {
   void add_slab(Address address, size_t size, bool in_host = false);
   void add_slabs_for_used_chunks(Address start, Address end, bool in_host = false);
   void replace_slab(Address start, bool in_host, const Copy& copy);
+  void shrink_slab(Address start, Address end, const Copy& copy);
   void bring_back(Address start, Address end, const Copy& copy) noexcept;
   void find_holes();
   void cut(std::map<Address, Piece>::iterator piece, Address start, Address end);

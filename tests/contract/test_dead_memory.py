@@ -283,6 +283,27 @@ def test_small_tensors_from_many_disable_blocks_share_memory(saver):
     assert saver.stats().untagged_bytes - before <= 24 * MiB
 
 
+@pytest.mark.parametrize("wanted", [3, 200])
+def test_room_is_made_although_the_driver_withholds_what_it_calls_free(run_python, wanted):
+    """In a process of its own, because live memory is moved only where there is one thread."""
+    code = f"""
+        import torch
+        from tests import neighbour
+        from tests.support import MiB, holds, noise
+        from tms_integrations import torch_memory_saver as saver
+
+        data, other = noise(24 * MiB), neighbour.start()
+        with saver.region("stranded"):
+            torch.empty(300 * MiB, dtype=torch.uint8, device="cuda")
+            tensor = data.cuda()  # it lands in the dead block
+        other.fill(leave=26 * MiB)
+        torch.empty({wanted} * MiB, dtype=torch.uint8, device="cuda")
+        assert holds(tensor, data)
+        other.leave()
+    """
+    assert "could not free" not in run_python(code).stderr
+
+
 def test_memory_that_cannot_be_freed_is_named_in_the_errors(saver, new_tag, small_gpu):
     stranded, paused = new_tag(), new_tag()
     asleep = allocate(saver, paused, "cuda", 300 * MiB, keep="none")

@@ -21,7 +21,7 @@ SIZES = [1024, MiB, 3 * MiB, 12 * MiB, 22 * MiB, 30 * MiB, 50 * MiB, 90 * MiB, 1
 # Room beside a tensor in torch's own cache is torch's to manage, so these all have one size.
 UNTAGGED_SIZE = 40 * MiB
 # torch and the driver round each tensor up, and a new segment by more.
-ROUNDING, RESERVE = 4 * MiB, 24 * MiB
+ROUNDING, RESERVE = 4 * MiB, 24 * MiB + neighbour.WITHHELD
 EDGE = 512
 
 

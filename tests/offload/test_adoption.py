@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.neighbour import WITHHELD
 from tests.offload.training import Model, with_known_state
 from tests.support import GiB, MiB, holds, is_mapped, noise, place, settle
 from tms_integrations import BackupError, OutOfMemoryError, PausedMemoryError, _memory, offload
@@ -157,7 +158,7 @@ def test_a_nearly_full_gpu(saver, tag, neighbour, room, layout):
     if layout == "one segment":
         torch.empty(size * count, dtype=torch.uint8, device="cuda")
     tensors = [on("cuda", noise(size, seed)) for seed in range(count)]
-    neighbour.fill(leave=size + 4 * MiB if room == "one tensor" else 4 * MiB)
+    neighbour.fill(leave=size + WITHHELD if room == "one tensor" else 4 * MiB)
     trainer = offload(*tensors, tag=tag)
     if (room, layout) == ("one tensor", "a segment each"):
         assert saver.stats()[tag].size_bytes >= size * count

@@ -17,6 +17,8 @@ from tms_integrations.errors import MemorySaverError
 _ROOM_ALLOWED = 32 * 2**20
 # torch rounds a segment up by at most this.
 _ROUNDING = 20 * 2**20
+# The driver counts some memory as free that it does not hand out: 13 MiB on an H200.
+_WITHHELD = 64 * 2**20
 _LOCK_SECONDS = 5
 # This only ends a race with threads that keep allocating while the GPU is really full.
 MOST_RETRIES = 8
@@ -42,7 +44,7 @@ def for_allocation(nbytes: int, retry: Callable[[], bool]) -> None:
         for _ in range(MOST_RETRIES):
             outdated = _change_detector({device})
             _trim(thorough=True)
-            _compact(device, nbytes + _ROUNDING)
+            _compact(device, nbytes + _ROUNDING + _WITHHELD)
             if retry() or not outdated():
                 return
 

@@ -23,6 +23,8 @@ namespace fake {
 
 constexpr int kDevices = 2;
 constexpr size_t kGranularity = size_t{2} << 20;
+// A real driver counts about this much as free, and does not hand it out.
+constexpr size_t kWithheld = size_t{14} << 20;
 
 struct Device {
   size_t capacity = size_t{16} << 30;
@@ -34,6 +36,7 @@ struct Device {
   std::map<int, size_t> lingering;
   size_t in_use();  // `used`, after taking off what the other processes have released by now
   size_t free() { return capacity - std::min(capacity, in_use() + neighbour); }
+  size_t available() { return free() - std::min(free(), kWithheld); }
 };
 
 // Physical memory. It lives until it is both released and unmapped.

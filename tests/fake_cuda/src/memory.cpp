@@ -198,7 +198,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
       properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   if (exportable && machine().refuses_exports) return CUDA_ERROR_INVALID_VALUE;
   const bool in_host = properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
-  if (!in_host && size > machine().devices[device].free()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!in_host && size > machine().devices[device].available()) return CUDA_ERROR_OUT_OF_MEMORY;
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                      MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -259,7 +259,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   Locked locked;
   FAKE_TRY(need_context());
   FAKE_TRY(refuse_during_capture());
-  if (size > machine().devices[current_device()].free()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size > machine().devices[current_device()].available()) return CUDA_ERROR_OUT_OF_MEMORY;
   size = (size + kGranularity - 1) / kGranularity * kGranularity;
   CUmemAllocationProp properties{};
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, current_device()};
