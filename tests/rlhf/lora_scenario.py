@@ -58,7 +58,8 @@ class Checks:
         return self.rollout._replicas[0].client.reports()[0]["tags"]["weights"]
 
     def greedy(self):
-        (one,) = self.rollout.generate([[5, 6, 7]], max_new_tokens=8, temperature=0)
+        """A longer prompt would be found in the prefix cache, which changes the rounding."""
+        (one,) = self.rollout.generate([[5]], max_new_tokens=8, temperature=0)
         return one.token_ids
 
     def assert_follows(self, gap, stale_gap=None):
@@ -130,7 +131,8 @@ class Checks:
             for call in self.engine.release, lambda: self.engine.load_weights(self.folder):
                 with pytest.raises(servers.Refused):
                     call()
-        assert self.weights_figures()["state"] == "active" and self.greedy() == tokens
+        assert self.weights_figures()["state"] == "active"
+        assert self.greedy() == tokens
 
     def check_a_trainer_that_is_killed_in_a_step_after_a_raw_write(self):
         if not (self.can_share and self.is_server):
