@@ -270,7 +270,7 @@ def test_a_held_request_can_be_aborted_and_the_others_are_served(server, threads
 
 
 def test_a_stream_is_finished_before_the_engine_gives_way(server):
-    count = 900 if server.on_gpu and server.layout == "one_rank" else 60
+    count = 900 if server.on_gpu else 60
     sampling = GREEDY | {"max_new_tokens": count}
     body = {"input_ids": PROMPT, "sampling_params": sampling, "stream": True}
     begun = server.begin("/generate", body)

@@ -238,7 +238,7 @@ def test_probes_do_not_keep_it_awake(server):
 
 
 def test_a_stream_outlasts_the_idle_time_and_a_neighbours_wish(server):
-    count = 40 if server.is_fake else 900 if server.layout == "one_rank" else 100
+    count = 40 if server.is_fake else 900
     tokens = server.complete(SLOW, count)
     reply = begin_stream(server, SLOW, count).getresponse()
     with ThreadPoolExecutor() as threads:
