@@ -17,7 +17,8 @@ from tms_integrations.errors import MemorySaverError
 _ROOM_ALLOWED = 32 * 2**20
 # torch rounds a segment up by at most this.
 _ROUNDING = 20 * 2**20
-# The driver counts some memory as free that it does not hand out: 13 MiB on an H200.
+# The driver counts some memory as free that it does not hand out. That is 13 MiB on an H200, and
+# this allows for more on other GPUs.
 _WITHHELD = 64 * 2**20
 _LOCK_SECONDS = 5
 # This only ends a race with threads that keep allocating while the GPU is really full.

@@ -52,7 +52,8 @@ CUresult cuCheckpointProcessUnlock(int pid, CUcheckpointUnlockArgs*) {
   return change_state(__func__, pid, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_RUNNING);
 }
 
-// What NVML would say of a device. It stands for a helper's call while the process is locked.
+// What NVML would say of a device. This also works while the process is locked, when the product
+// asks NVML through a child process.
 extern "C" void fake_cuda_memory(int number, size_t* own, size_t* neighbour, size_t* capacity) {
   Locked locked;
   const Device& device = machine().devices[number];
