@@ -90,9 +90,11 @@ bool lost_contents(const Span& span) {
 }
 
 [[noreturn]] void fail_for_room(Device& device, size_t needed_bytes) {
-  throw Error(TMSI_OUT_OF_MEMORY, "it needs " + describe_bytes(needed_bytes) + " on " +
-                                      device.name() + ", which has " +
-                                      describe_bytes(device.memory->free_bytes()) + " free");
+  const size_t free = device.memory->free_bytes();
+  std::string text = "it needs " + describe_bytes(needed_bytes) + " on " + device.name() +
+                     ", which has " + describe_bytes(free) + " free";
+  if (free >= needed_bytes) text += ", but the driver did not hand all of that out";
+  throw Error(TMSI_OUT_OF_MEMORY, text);
 }
 
 }  // namespace

@@ -304,6 +304,18 @@ def test_room_is_made_although_the_driver_withholds_what_it_calls_free(run_pytho
     assert "could not free" not in run_python(code).stderr
 
 
+@pytest.mark.fake
+def test_a_resume_that_fails_beside_enough_free_memory_blames_the_driver(saver, tag, neighbour):
+    asleep = allocate(saver, tag, "cuda", 300 * MiB, keep="none")
+    saver.pause(tag)
+    neighbour.fill(leave=304 * MiB)
+    with pytest.raises(OutOfMemoryError, match="free, but the driver did not hand all of that out"):
+        saver.resume(tag)
+    neighbour.drop()
+    saver.resume(tag)
+    assert is_mapped(asleep)
+
+
 def test_memory_that_cannot_be_freed_is_named_in_the_errors(saver, new_tag, small_gpu):
     stranded, paused = new_tag(), new_tag()
     asleep = allocate(saver, paused, "cuda", 300 * MiB, keep="none")
