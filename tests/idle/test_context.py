@@ -128,6 +128,10 @@ def test_another_process_asks_nvml_while_the_context_is_released(run_python, tmp
         with pytest.raises(OSError, match="the GPU other: Not Found"):
             nvml.gpu_memory("other")
         assert nvml.process_bytes() is None and "pynvml" not in sys.modules
+        psutil.Process(killed := helper).kill()
+        os.waitid(os.P_PID, killed, os.WEXITED | os.WNOWAIT)
+        helper = nvml.gpu_memory("known").free
+        assert helper not in (killed, os.getpid())
         checkpoint.restore()
         assert nvml.gpu_memory("known").free == os.getpid() and not psutil.pid_exists(helper)
     """

@@ -31,17 +31,14 @@ class _Helper:
     """Answers each line with a UUID by a line of JSON. It ends when its input is closed."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _RUN_FILE, __file__, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Ctrl-C is for the engine.
-        )
+        self._lock = threading.RLock()
+        self._start()
 
     def gpu_memory(self, uuid: str) -> GpuMemory:
         with self._lock:
+            if self._process.poll() is not None:  # Without a helper, the engine could never wake.
+                self.close()
+                self._start()
             print(uuid, file=self._process.stdin, flush=True)
             line = self._process.stdout.readline()
         answer = json.loads(line) if line else "the process that asks NVML has ended"
@@ -52,6 +49,15 @@ class _Helper:
     def close(self) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
+
+    def _start(self) -> None:
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-c", _RUN_FILE, __file__, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the engine.
+        )
 
 
 _helpers: list[_Helper] = []
