@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.rlhf.peft_models import assert_serves, llama, peft, train, trained
 from tms_integrations import offload
 from tms_integrations._base.log import warn_once
 from tms_integrations.rlhf import Rollout, RolloutError
+from tms_integrations.rlhf._transports.adapters import AdapterByIpc
 
 
 def config(**options):
@@ -219,6 +221,17 @@ def test_a_failed_trial_leaves_no_reference_to_the_model(start, tmp_path, monkey
     model = weakref.ref(model)
     gc.collect()
     assert model() is None and rollout.states[0].serving
+
+
+def test_a_trial_that_failed_without_a_message_is_not_repeated(start, tmp_path, monkeypatch):
+    trial = Mock(side_effect=RuntimeError())
+    monkeypatch.setattr(AdapterByIpc, "_read_probe", trial)
+    engine, (model, expected) = start(), trained(config())
+    rollout = Rollout(engine.url, checkpoint_dir=tmp_path)
+    for _ in range(2):
+        step(rollout, model)
+    assert_serves(engine, expected)
+    assert trial.call_count == 1
 
 
 @on_both

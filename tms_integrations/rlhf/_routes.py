@@ -43,7 +43,8 @@ class Routes:
                 if error is None:
                     chosen[name].append(replica)
                     self._failed[replica, crew] = {
-                        earlier: str(cause) for earlier, cause in causes[replica].items()
+                        earlier: str(cause) or repr(cause)
+                        for earlier, cause in causes[replica].items()
                     }
                     del waiting[replica]
                     continue
