@@ -58,7 +58,8 @@ def scale(saver: Saver, options: Options, figures: Figures, case: str) -> None:
         load = Workload(saver, "weights", "host", sizes, batch=500)
     _first_cycle(load, figures)
     _changed_cycles(load, options, figures)
-    _cycle(load, figures, "pause, unchanged")
+    for _ in measure.repeats(options.repeats):
+        _cycle(load, figures, "pause, unchanged")
 
 
 def discard(saver: Saver, options: Options, figures: Figures) -> None:
