@@ -49,4 +49,21 @@ class Tag {
   tmsi_stats published_{};
 };
 
+// Holds a tag's mutex for a transfer, so that `Tag::stats` does not wait for it.
+class TransferLock {
+ public:
+  explicit TransferLock(Tag& tag) : tag_(tag), lock_(tag.mutex) {
+    tag_.publish_stats();
+    tag_.in_transfer = true;
+  }
+  ~TransferLock() {
+    tag_.publish_stats();
+    tag_.in_transfer = false;
+  }
+
+ private:
+  Tag& tag_;
+  const std::lock_guard<std::mutex> lock_;
+};
+
 }  // namespace tmsi

@@ -15,14 +15,7 @@ namespace {
 
 // A tag that is locked for a transfer.
 struct LockedTag {
-  LockedTag(Tag& wanted, int32_t backup_kind) : tag(wanted), kind(backup_kind), lock(wanted.mutex) {
-    tag.publish_stats();
-    tag.in_transfer = true;
-  }
-  ~LockedTag() {
-    tag.publish_stats();
-    tag.in_transfer = false;
-  }
+  LockedTag(Tag& wanted, int32_t backup_kind) : tag(wanted), kind(backup_kind), lock(wanted) {}
 
   tmsi_backup_kind kind_of(const Span& span) const {
     if (kind != TMSI_KIND_AS_ALLOCATED) return static_cast<tmsi_backup_kind>(kind);
@@ -32,7 +25,7 @@ struct LockedTag {
 
   Tag& tag;
   const int32_t kind;
-  const std::lock_guard<std::mutex> lock;
+  const TransferLock lock;
   uint64_t copied_bytes = 0;
 };
 

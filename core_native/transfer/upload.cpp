@@ -48,7 +48,7 @@ std::vector<Run> runs_of(Tag& tag, const std::vector<Address>& chunks, Address d
 }  // namespace
 
 void upload(Tag& tag, const std::vector<Address>& chunks, Address destination, Address staging) {
-  const std::lock_guard lock(tag.mutex);
+  const TransferLock lock(tag);
   const std::vector<Run> runs = runs_of(tag, chunks, destination);
   if (runs.empty()) return;
   const LockedStreams streams(runs.front().span->device(), Direction::kRestore);

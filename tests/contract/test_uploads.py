@@ -1,11 +1,13 @@
 """Reading paused tensors on their GPU, as a push does."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
 
 from tests.support import MiB, holds, is_mapped, noise, place, settle, weights, zeros
+from tests.system_calls import intercepted
 from tms_integrations import _memory
 from tms_integrations._memory import uploads
 
@@ -46,6 +48,23 @@ def test_there_are_none_for_an_active_tensor_or_after_a_drop(saver, new_tag, upl
     saver.pause(dropped, backup="none")
     uploader.plan(tensors)
     assert [uploader.read(tensor) for tensor in tensors] == [None, None]
+
+
+def test_the_stats_do_not_wait_for_an_upload(saver, tag, uploader):
+    data, reading, has_stats, in_time = noise(MiB), threading.Event(), threading.Event(), []
+    tensor = place(saver, tag, "cuda", data, keep="disk")
+    saver.pause(tag)
+
+    def read(real, *arguments):
+        reading.set()
+        in_time.append(has_stats.wait(30))
+        return real(*arguments)
+
+    with intercepted("pread", read):
+        uploader.plan([tensor])
+        assert reading.wait(30) and saver.stats()[tag].state == "paused"
+        has_stats.set()
+        assert holds(uploader.read(tensor), data) and all(in_time)
 
 
 @pytest.mark.exclusive
