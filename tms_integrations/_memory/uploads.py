@@ -12,6 +12,7 @@ import torch
 
 from tms_integrations._memory import backups, tags
 from tms_integrations._native import abi, registry, transfers
+from tms_integrations._torch import modes
 
 _BATCH_CHUNKS = 256  # 512 MiB. A larger tensor is a batch of its own.
 _BATCHES_AHEAD = 3
@@ -31,7 +32,10 @@ class _Batch:
 
 
 class Uploader:
-    """Reads planned tensors ahead of their use, and any others on demand."""
+    """Reads planned tensors ahead of their use, and any others on demand.
+
+    It needs only their addresses and shapes, so it goes round the slow guard of offloaded tensors.
+    """
 
     def __init__(self) -> None:
         self._batches: collections.deque[_Batch] = collections.deque()
@@ -40,7 +44,8 @@ class Uploader:
 
     def plan(self, tensors: Iterable[torch.Tensor]) -> None:
         """Say which tensors will be read next, and in which order."""
-        self._batches.extend(_batches(tensors))
+        with modes.no_subclass_torch_function():
+            self._batches.extend(_batches(tensors))
         self._read_ahead()
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -50,12 +55,13 @@ class Uploader:
         """
         while self._batches and not self._batches[0].tensors:
             self._batches.popleft()
-        if self._batches and id(tensor) in self._batches[0].tensors:
-            self._read_ahead()
-            return self._take(self._batches[0], tensor)
-        for batch in _batches([tensor]):
-            self._start(batch, len(batch.chunks))
-            return self._take(batch, tensor)
+        with modes.no_subclass_torch_function():
+            if self._batches and id(tensor) in self._batches[0].tensors:
+                self._read_ahead()
+                return self._take(self._batches[0], tensor)
+            for batch in _batches([tensor]):
+                self._start(batch, len(batch.chunks))
+                return self._take(batch, tensor)
         return None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tms_integrations import _memory, torch_memory_saver
-from tms_integrations._torch import distributed
+from tms_integrations._torch import distributed, modes
 from tms_integrations.errors import PausedMemoryError
 from tms_integrations.rlhf import _adapters
 
@@ -49,7 +49,8 @@ def sizes_of(pairs: Iterable[Any]) -> list[int] | None:
     """Each tensor's size, if that can be had without using the source up."""
     if not isinstance(pairs, list):
         return None
-    return [tensor.numel() * tensor.element_size() for _, tensor in map(_checked, pairs)]
+    with modes.no_subclass_torch_function():  # The guard of offloaded tensors is slow.
+        return [tensor.numel() * tensor.element_size() for _, tensor in map(_checked, pairs)]
 
 
 def readable(
@@ -61,11 +62,13 @@ def readable(
         shards = ((one, distributed.local_shard(one)) for one in tensors)
         uploader.plan(whole if shard is None else shard for whole, shard in shards)
     seen = set()
-    for name, tensor in map(_checked, pairs):
-        if name in seen:
-            raise ValueError(f"the weights hold {name!r} twice")
-        seen.add(name)
-        _check_shape(name, tensor, shapes)
+    for pair in pairs:
+        with modes.no_subclass_torch_function():
+            name, tensor = _checked(pair)
+            if name in seen:
+                raise ValueError(f"the weights hold {name!r} twice")
+            seen.add(name)
+            _check_shape(name, tensor, shapes)
         yield name, _whole(uploader, name, tensor)
     if not seen:
         raise ValueError("the weights hold no tensor; an iterator can be pushed only once")
