@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.contract.remote import Remote
+from tests.engines.servers import until
 from tests.rlhf import lora_doubles
 from tests.rlhf.host_kernels import host_kernels
 from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
@@ -16,7 +17,7 @@ from tests.support import MiB
 from tms_integrations import _memory, offload
 from tms_integrations._torch.modes import no_dispatch_modes
 from tms_integrations._torch.read_only import make_read_only
-from tms_integrations.errors import MemorySaverError, PausedMemoryError
+from tms_integrations.errors import BackupError, MemorySaverError, PausedMemoryError
 from tms_integrations.rlhf import Rollout, RolloutError
 
 pytestmark = pytest.mark.cuda
@@ -128,6 +129,42 @@ def test_the_engine_has_the_room_of_torchs_cache_while_it_loads_the_adapter(star
     paused = torch.cuda.memory_reserved()
     trainer.resume()
     assert torch.cuda.memory_reserved() >= paused + 64 * MiB
+
+
+@pytest.mark.parametrize("load_fails", [False, True])
+def test_the_trainer_leaves_while_the_engine_loads_the_adapter(start, tag, load_fails):
+    engine = start()
+    model, rollout = shared_model(engine)
+    trainer = offload(model, tag=tag)
+    if load_fails:
+        engine.fail("adapter")
+        with pytest.raises(RolloutError, match="gremlin"), rollout.step(model, trainer=trainer):
+            pass
+        assert _memory.is_paused(tag)
+    engine.before["adapter"] = lambda: until(lambda: _memory.is_paused(tag), seconds=30)
+    with rollout.step(model, trainer=trainer):
+        expected = train(model)
+    assert_serves(engine, expected)
+    with pytest.raises(PausedMemoryError, match=r"paused at .*test_sharing\.py"):
+        logits(model)
+    trainer.resume()
+
+
+def test_an_adapter_that_cannot_be_paused_keeps_the_engine_released(start, tag, tmp_path):
+    engine = start()
+    model, rollout = shared_model(engine)
+    trainer = offload(model, tag=tag)
+    (tmp_path / "file").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMS_BACKUP", "disk")
+        patch.setenv("TMS_DISK_BACKUP_DIR", str(tmp_path / "file"))
+        with pytest.raises(BackupError), rollout.step(model, trainer=trainer):
+            pass
+    assert "kv_cache" in engine.released and logits(model).isfinite().all()
+    with rollout.step(model, trainer=trainer):
+        pass
+    assert engine.admitting
+    trainer.resume()
 
 
 def test_an_adapters_optimizer_comes_back_with_the_model(start, tag, monkeypatch):

@@ -22,6 +22,7 @@ from tms_integrations._memory.tags import (
     declare,
     is_paused,
     pause_site,
+    record_pause_site,
     require_active,
     select,
     size_bytes,

@@ -14,6 +14,7 @@ from tms_integrations import _memory, settings
 from tms_integrations._base import arguments
 from tms_integrations._offload import adoption, gradients
 from tms_integrations._offload.cache import StepCache
+from tms_integrations._offload.early_pause import EarlyPause
 from tms_integrations._offload.inventory import Entry, Inventory, Thing
 from tms_integrations._offload.leftovers import Leftovers
 from tms_integrations._offload.part import Part
@@ -40,6 +41,7 @@ class TrainerState:
         self._optimizers = weakref.WeakKeyDictionary()
         self._leftovers = Leftovers(tag)
         self._cache = StepCache()
+        self._early_pause = EarlyPause()
         self._on_gpu = False
 
     @classmethod
@@ -95,22 +97,18 @@ class TrainerState:
 
     def pause(self, *, model: bool = True, optimizer: bool = True) -> None:
         """Pause the chosen parts. If that fails, those that were active still are."""
-        chosen = self._parts(model, optimizer)
-        for part in chosen:
-            if not part.leaving:
-                part.finish(retry=False)
-        active = [one for one in chosen if not (one.leaving or _memory.is_paused(one.tag))]
-        if active:
-            self._pause(active, background=False)
-        try:
-            for part in chosen:
-                part.finish()
-        except MemorySaverError:
-            with contextlib.suppress(MemorySaverError):
-                self._resume(active, 0, late=True)
-            raise
-        if active and self._model.paused and self._optimizer.paused and self._on_gpu:
+        if paused_early := self._early_pause.finish():
+            _memory.record_pause_site(self.tags)
+            _memory.trim()  # for what the caller has freed meanwhile
+        paused_now = self._pause_active(self._parts(model, optimizer))
+        all_paused = self._model.paused and self._optimizer.paused
+        if (paused_early or paused_now) and all_paused and self._on_gpu:
             self._leftovers.check()
+
+    def start_pause(self) -> None:
+        """Pause both parts on another thread. The next use of the trainer has to be `pause()`."""
+        pause = functools.partial(self._pause_active, self._parts(True, True))
+        self._early_pause.start(pause, self._on_gpu)
 
     def start_optimizer_pause(self) -> None:
         """Send the optimizer's state out in the background. The model can be read meanwhile.
@@ -172,6 +170,23 @@ class TrainerState:
             part: adoption.adopt(self._entries(inventory, part), part.tag, self.tags, device_type)
             for part in parts
         }
+
+    def _pause_active(self, chosen: list[Part]) -> bool:
+        """Returns whether any of them was active."""
+        for part in chosen:
+            if not part.leaving:
+                part.finish(retry=False)
+        active = [one for one in chosen if not (one.leaving or _memory.is_paused(one.tag))]
+        if active:
+            self._pause(active, background=False)
+        try:
+            for part in chosen:
+                part.finish()
+        except MemorySaverError:
+            with contextlib.suppress(MemorySaverError):
+                self._resume(active, 0, late=True)
+            raise
+        return bool(active)
 
     def _pause(self, parts: list[Part], *, background: bool) -> None:
         with modes.no_torch_function():

@@ -75,7 +75,9 @@ class Fleet:
         return None
 
     @contextlib.contextmanager
-    def pushing(self, action: str, weights: Weights) -> Iterator[Callable[[Failures], Failures]]:
+    def pushing(
+        self, action: str, weights: Weights, when_adapter_is_read: Callable[[], None] | None = None
+    ) -> Iterator[Callable[[Failures], Failures]]:
         """Yields the function that pushes. All ranks that hold a shard run the block together."""
 
         def push(failures: Failures) -> Failures:
@@ -88,7 +90,9 @@ class Fleet:
                     self.pusher.push(source, crew, failures)
                     self.last_push_bytes = self.pusher.last_bytes
                 else:
-                    self.last_push_bytes = self.adapter_pusher.push(model, crew, failures)
+                    self.last_push_bytes = self.adapter_pusher.push(
+                        model, crew, failures, when_adapter_is_read
+                    )
                 return failures
             except Exception:
                 self._refresh_after_failure(self.replicas)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -33,11 +33,13 @@ class Pusher:
         crew: Crew,
         failures: dict[int, Exception],
         only: Sequence[Replica] | None = None,
+        when_read: Callable[[], None] | None = None,
     ) -> dict[int, Exception]:
         """Push to the replicas that are not in `failures`, and return it with their errors added.
 
-        `only` narrows them further. An error of the source, of this process or of another in the
-        crew is raised. Call this inside `crew.together`.
+        `only` narrows them further. `when_read` is called once the source is no longer needed. An
+        error of the source, of this process or of another in the crew is raised. Call this inside
+        `crew.together`.
         """
         chosen = self._replicas if only is None else only
         start = time.perf_counter()
@@ -56,6 +58,8 @@ class Pusher:
             tensors = _sources.readable(pairs, self._shapes, uploader)
             shapes, nbytes = self._stream(tensors, list(opened), crew)
             self.last_bytes = nbytes
+            if when_read is not None:
+                when_read()
             version = next_version(self._replicas)
             for transport in opened:
                 transport.finish(frozenset(shapes), version)

@@ -1,7 +1,7 @@
 """The phases of `Rollout.step`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tms_integrations import settings
 from tms_integrations._engines.client.protocol import TAGS
@@ -41,8 +41,8 @@ class Step:
                     yield
                     self._crew.meet()
             with self._fleet.lock:
-                with self._pausing_trainer():
-                    failures = self._push()
+                with self._pausing_trainer() as pause_early:
+                    failures = self._push(pause_early)
                 with self._timing("resume engines") as phase:
                     self._crew.meet()  # An engine needs the room that every rank has now made.
                     phase.bytes = self._fleet.size_bytes
@@ -87,33 +87,35 @@ class Step:
                 phase.bytes = self._trainer.size_bytes
                 self._crew.meet()
 
-    def _push(self) -> Failures:
+    def _push(self, pause_early: Callable[[], None] | None) -> Failures:
         with self._timing("push") as phase:
             failures = self._fleet.refresh()
             if self._weights is not None:
-                with self._fleet.pushing("step", self._weights) as push:
+                with self._fleet.pushing("step", self._weights, pause_early) as push:
                     failures = push(failures)
                 phase.bytes = self._fleet.last_push_bytes
         return failures
 
     @contextlib.contextmanager
-    def _pausing_trainer(self) -> Iterator[None]:
+    def _pausing_trainer(self) -> Iterator[Callable[[], None] | None]:
         """The optimizer's state leaves during the block, and the model after it, come what may.
 
-        With shared weights both leave after it, since that push is short and wakes nothing.
+        With shared weights, it yields a function that sends both out while the engines load the
+        adapter.
         """
-        if self._trainer is None:
-            yield
+        trainer = self._trainer
+        if trainer is None:
+            yield None
             return
         with self._fleet.noting_states():
             with self._timing("pause optimizer"):
-                if self._trains_only_an_adapter:
-                    self._trainer.free_cache()
+                if shared := self._trains_only_an_adapter:
+                    trainer.free_cache()
                 else:
-                    self._trainer.start_optimizer_pause()
+                    trainer.start_optimizer_pause()
             try:
-                yield
+                yield trainer.start_pause if shared else None
             finally:
                 with self._timing("pause trainer") as phase:
-                    self._trainer.pause()
-                    phase.bytes = self._trainer.size_bytes
+                    trainer.pause()
+                    phase.bytes = trainer.size_bytes

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -61,10 +61,17 @@ class AdapterPusher:
             warn_once(f"an engine has LoRA turned on, but pushes are merged, because {obstacle}")
         return obstacle or model
 
-    def push(self, model: AdaptedModel, crew: Crew, failures: _Failures) -> int:
+    def push(
+        self,
+        model: AdaptedModel,
+        crew: Crew,
+        failures: _Failures,
+        when_read: Callable[[], None] | None,
+    ) -> int:
         """Adds the replicas' errors to `failures`, and returns the bytes that were sent.
 
-        The adapter goes first, so that no engine serves a new base without it.
+        The adapter goes first, so that no engine serves a new base without it. If it is all that
+        is sent, `when_read` is called just before the engines load it.
         """
         recipients, version = Recipients(self._replicas, failures), next_version(self._replicas)
         adapter = _adapter_of(model, crew)
@@ -80,7 +87,7 @@ class AdapterPusher:
                     failures[one.index] = EngineError(text)
 
         pusher = Pusher(self._replicas, self._options, self._routes)
-        pusher.push(adapter, crew, failures)
+        pusher.push(adapter, crew, failures, when_read=None if sends_base else when_read)
         if sends_base:
             self._whole.push(model.base, crew, failures, only=list(lacking))
 
