@@ -1,5 +1,6 @@
 """Lists the public names. `python -m tests.project.surface` prints them for released.json."""
 
+import dataclasses
 import importlib
 import inspect
 import json
@@ -7,6 +8,7 @@ import json
 from tms_integrations import settings
 from tms_integrations._deferred import Held
 from tms_integrations._offload import Offloaded
+from tms_integrations.rlhf._timing import Phase
 
 MODULES = ["", ".adapter", ".cli", ".compat", ".errors", ".rlhf", ".saver", ".sglang", ".vllm"]
 
@@ -39,6 +41,10 @@ def things():
         yield f"deferred().{method.__name__}", method
     for method in Offloaded.pause, Offloaded.resume:
         yield f"offload().{method.__name__}", method
+    callback = importlib.import_module("tms_integrations.trainers.trl").MemorySaverCallback
+    yield "trainers.trl.MemorySaverCallback.__init__", callback.__init__  # TRL calls the rest
+    for field in dataclasses.fields(Phase):
+        yield f"last_step[phase].{field.name}", None
 
 
 def surface():
