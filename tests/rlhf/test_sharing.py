@@ -4,17 +4,22 @@ import copy
 import gc
 import io
 import itertools
+import signal
+import threading
+import time
 
 import pytest
 import torch
 
 from tests.contract.remote import Remote
+from tests.contract.test_waiting import on_sigterm
 from tests.engines.servers import until
 from tests.rlhf import lora_doubles
 from tests.rlhf.host_kernels import host_kernels
 from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
 from tests.support import MiB
 from tms_integrations import _memory, offload
+from tms_integrations._offload import gradients
 from tms_integrations._torch.modes import no_dispatch_modes
 from tms_integrations._torch.read_only import make_read_only
 from tms_integrations.errors import BackupError, MemorySaverError, PausedMemoryError
@@ -147,6 +152,47 @@ def test_the_trainer_leaves_while_the_engine_loads_the_adapter(start, tag, load_
     assert_serves(engine, expected)
     with pytest.raises(PausedMemoryError, match=r"paused at .*test_sharing\.py"):
         logits(model)
+    trainer.resume()
+
+
+@pytest.mark.parametrize("handler_raises", [False, True])
+@pytest.mark.parametrize("moment", ["as the pause begins", "after the push"])
+def test_a_signal_finds_no_trainer_that_is_half_paused(
+    start, tag, monkeypatch, moment, handler_raises
+):
+    engine = start()
+    model, rollout = shared_model(engine)
+    trainer, saved = offload(model, tag=tag), []
+    adapter = next(one for one in model.parameters() if one.requires_grad)
+    expected = adapter.cpu()
+
+    def signal_and_linger(_):
+        monkeypatch.undo()
+        if moment == "after the push":
+            until(lambda: "pause trainer" in rollout.last_step, seconds=30)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        time.sleep(0.3)
+
+    def save():
+        trainer.resume()
+        time.sleep(0.6)  # in which a pause that was not waited for would go on
+        saved.append(adapter.cpu())
+
+    def handler(*_):
+        if handler_raises:
+            raise KeyboardInterrupt
+        save()
+
+    monkeypatch.setattr(gradients, "drop_finished", signal_and_linger)
+    with on_sigterm(handler):
+        try:
+            with rollout.step(model, trainer=trainer):
+                pass
+        except KeyboardInterrupt:
+            assert _memory.is_paused(tag)
+            save()
+    assert len(saved) == 1 and torch.equal(saved[0], expected)
+    assert _memory.is_paused(tag) != handler_raises
     trainer.resume()
 
 

@@ -9,6 +9,7 @@ from tms_integrations._memory.backups import read_backup
 from tms_integrations._memory.checks import device_number
 from tms_integrations._memory.figures import Stats, TagStats
 from tms_integrations._memory.graphs import capture, graph_pool
+from tms_integrations._memory.interrupts import Job
 from tms_integrations._memory.progress import Progress, run_with_progress
 from tms_integrations._memory.publishing import publish
 from tms_integrations._memory.reclaim import trim

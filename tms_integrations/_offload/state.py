@@ -106,7 +106,7 @@ class TrainerState:
             self._leftovers.check()
 
     def start_pause(self) -> None:
-        """Pause both parts on another thread. The next use of the trainer has to be `pause()`."""
+        """Pause both parts on another thread. Only `pause` and `resume` wait for it."""
         pause = functools.partial(self._pause_active, self._parts(True, True))
         self._early_pause.start(pause, self._on_gpu)
 
@@ -134,6 +134,7 @@ class TrainerState:
         The optimizer's state may arrive after the call, unless `late` is false.
         """
         timeout = arguments.timeout(timeout)
+        self._early_pause.finish()  # The caller may be a signal handler.
         chosen = self._parts(model, optimizer)
         for part in chosen:
             part.finish(retry=False)
