@@ -1,10 +1,15 @@
 """Runs a trainer's whole pause on another thread, while the caller waits for something else."""
 
+import time
 from collections.abc import Callable
 
 import torch
 
 from tms_integrations import _memory
+
+# For the caller to send its request. A pause begins with much Python, and each of the caller's
+# system calls would then have to wait for the GIL.
+_HEAD_START_SECONDS = 0.005
 
 
 class EarlyPause:
@@ -19,6 +24,7 @@ class EarlyPause:
         stream = torch.cuda.current_stream() if on_gpu else None
 
         def work() -> None:
+            time.sleep(_HEAD_START_SECONDS)
             if stream is not None:
                 torch.cuda.set_device(stream.device)  # so that no context is made on the first GPU
                 torch.cuda.set_stream(stream)
