@@ -28,7 +28,7 @@ class GpuMemory(NamedTuple):
 
 
 class _Helper:
-    """Answers each line with a UUID by a line of JSON. It ends when its input is closed."""
+    """A process that reads UUIDs, one on each line, and answers each in JSON, until input ends."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -7,8 +7,8 @@ import torch
 
 from tms_integrations import _memory
 
-# For the caller to send its request. A pause begins with much Python, and each of the caller's
-# system calls would then have to wait for the GIL.
+# The pause starts this late, so that the caller can first send its request to the engines. Once the
+# pause runs, the caller has to wait for the GIL after each system call.
 _HEAD_START_SECONDS = 0.005
 
 
