@@ -70,7 +70,7 @@ typedef struct {
   int32_t pin;            /* pin host backups */
   int32_t retain;         /* hold on to backups after a resume */
   int32_t poison;         /* at a resume, fill what has no backup with NaN */
-  int32_t background;     /* the GPU is computing meanwhile: copy by copy engines only */
+  int32_t background;     /* the GPU is computing meanwhile: disturb it as little as possible */
 } tmsi_options;
 
 /* A transfer's progress, in bytes. Another thread may read it during the call. May be null. */

@@ -69,9 +69,19 @@ void Pipeline::fill(const Extent& extent, ChunkSet chunks, unsigned char value, 
   }
 }
 
+bool Pipeline::is_busy(size_t stream) const {
+  return in_flight_[stream] > 0 && !streams_->idle(stream);
+}
+
 void Pipeline::feed() {
+  if (in_rounds_) {
+    for (size_t stream = 0; stream < kBulkStreams; ++stream) {
+      if (is_busy(stream)) return;
+    }
+    unpack_copied();
+  }
   for (size_t stream = 0; stream < kBulkStreams && !waiting_.empty(); ++stream) {
-    if (in_flight_[stream] > 0 && !streams_->idle(stream)) continue;
+    if (!in_rounds_ && is_busy(stream)) continue;
     const Work work = waiting_.front();
     waiting_.pop_front();
     meter_.advance(std::exchange(in_flight_[stream], work.chunks.count() * kChunk));
@@ -90,7 +100,16 @@ void Pipeline::start(size_t stream, const Work& work) {
   const codec::Batch batch = jobs(extent, packed, work.shift, staging);
   if (streams_.direction == Direction::kSave) streams_->pack(stream, batch, packed.count());
   copy(stream, work, staging);
-  if (streams_.direction == Direction::kRestore) streams_->unpack(stream, batch, packed.count());
+  if (streams_.direction == Direction::kRestore) to_unpack_[stream] = {batch, packed.count()};
+  if (!in_rounds_) unpack_copied();
+}
+
+// Each kernel runs after its stream's copy, and before the next one overwrites the staging.
+void Pipeline::unpack_copied() {
+  for (size_t stream = 0; stream < kBulkStreams; ++stream) {
+    Unpacking& next = to_unpack_[stream];
+    if (next.count > 0) streams_->unpack(stream, next.batch, std::exchange(next.count, 0));
+  }
 }
 
 // One copy for each run of chunks that is contiguous on the device and on the host.
@@ -139,6 +158,7 @@ void Pipeline::finish() {
     background_ ? std::this_thread::sleep_for(std::chrono::microseconds(300))
                 : std::this_thread::yield();
   }
+  unpack_copied();
   copy_by_ring(streams_, ring_, meter_);
   for (size_t stream = 0; stream < kStreams; ++stream) streams_->wait(stream);
   for (size_t& bytes : in_flight_) meter_.advance(std::exchange(bytes, 0));

@@ -20,6 +20,10 @@ class Pipeline {
   Pipeline(const LockedStreams& streams, size_t needed_bytes, bool background, Meter meter);
   // Gives it TMSI_STAGING_BYTES of device memory, so that it takes none of its own.
   void lend_staging(Address staging) { staging_address_ = staging; }
+  // For a restore beside other kernels. One extent's unpacking uses a quarter of a large GPU, but
+  // a matrix product that needs all of the GPU waits for it. So the streams unpack at the same
+  // time, although the link is idle meanwhile.
+  void unpack_in_rounds() { in_rounds_ = true; }
   ~Pipeline() { streams_.drain(); }
 
   // Queues the stored chunks among `chunks`. `shift` is added to their addresses on the device.
@@ -47,6 +51,11 @@ class Pipeline {
     Address shift;
   };
 
+  struct Unpacking {
+    codec::Batch batch;
+    size_t count = 0;
+  };
+
   struct Staging {
     explicit Staging(Device& device)
         : range(device, TMSI_STAGING_BYTES),
@@ -58,7 +67,9 @@ class Pipeline {
   };
 
   bool has_staging();
+  bool is_busy(size_t stream) const;
   void start(size_t stream, const Work& work);
+  void unpack_copied();
   void copy(size_t stream, const Work& work, Address staging);
   void copy_range(size_t stream, Address on_device, char* on_host, size_t size);
 
@@ -66,11 +77,13 @@ class Pipeline {
   Device& device_;
   const bool background_;
   const Meter meter_;
+  bool in_rounds_ = false;
   bool may_stage_;
   std::optional<Staging> staging_;
   Address staging_address_ = 0;
   std::deque<Work> waiting_;
   std::array<size_t, kBulkStreams> in_flight_{};  // bytes
+  std::array<Unpacking, kBulkStreams> to_unpack_;
   std::vector<ChunkRef> ring_;
 };
 

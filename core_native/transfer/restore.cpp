@@ -33,6 +33,10 @@ void refill(Pipeline& pipeline, const Span& span, Backup& backup, bool poison) {
   }
 }
 
+void map_all(const std::vector<RestoreItem>& items) {
+  for (const RestoreItem& item : items) item.span->map_new_memory();
+}
+
 }  // namespace
 
 void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes,
@@ -44,16 +48,20 @@ void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes
       std::stable_partition(items.begin(), items.end(),
                             [](const RestoreItem& item) { return item.span->backup != nullptr; });
   if (no_backup == items.begin() && !poison) {
-    for (const RestoreItem& item : items) item.span->map_new_memory();
+    map_all(items);
     timer.end("map");
     return;
   }
   std::for_each(items.begin(), no_backup, [&](const RestoreItem& item) { count(item, meter); });
+  // Mapping holds up other threads' kernel launches, so it is not drawn out over the copy.
+  const bool map_first = options.background;
+  if (map_first) map_all(items);
   const LockedStreams streams(device, Direction::kRestore);
-  Pipeline pipeline(streams, needed_bytes, options.background, meter);
+  Pipeline pipeline(streams, map_first ? 0 : needed_bytes, options.background, meter);
+  if (options.background) pipeline.unpack_in_rounds();
   for (const RestoreItem& item : items) {
     Span& span = *item.span;
-    span.map_new_memory();
+    if (!map_first) span.map_new_memory();
     if (span.backup) {
       refill(pipeline, span, *span.backup, poison);
     } else if (poison) {

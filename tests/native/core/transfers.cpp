@@ -13,12 +13,13 @@ TEST(every_option_round_trips) {
     segments.emplace_back(tag, TMSI_KIND_HOST, device, 2 * kChunk + 1);
     segments.emplace_back(tag, TMSI_KIND_DISK, device, 6912, 1);
   }
-  for (unsigned bits = 0; bits < 16; ++bits) {
+  for (unsigned bits = 0; bits < 32; ++bits) {
     tmsi_options options = default_options();
     options.pack = bits & 1;
     options.pin = bits >> 1 & 1;
     options.skip_unchanged = bits >> 2 & 1;
-    options.host_limit = bits >> 3 ? kChunk : UINT64_MAX;
+    options.host_limit = bits >> 3 & 1 ? kChunk : UINT64_MAX;
+    options.background = bits >> 4 & 1;
     options.retain = bits % 3 != 0;
     std::next(segments.begin(), bits % segments.size())->write(bits);
     OK(pause_tag(tag, options));
