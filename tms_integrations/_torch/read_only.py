@@ -12,7 +12,10 @@ from tms_integrations._torch.tensors import own_storage, tensors_in
 from tms_integrations.errors import MemorySaverError
 
 # The commonest uses in a forward pass. None of them writes, or returns a view.
-_READERS = frozenset([torch.nn.functional.linear, torch.Tensor.mul, torch.Tensor.__mul__])
+_READERS = frozenset(
+    [torch.nn.functional.linear, torch.Tensor.mul, torch.Tensor.__mul__]
+    + [getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "requires_grad")]
+)
 _OPERATORS = "add and div floordiv lshift mod mul or pow rshift sub truediv xor"
 _COLLECTIVES = "all_gather_into_tensor all_reduce broadcast irecv recv reduce scatter"
 # These write to their first argument, as does every function whose name ends in one underscore.

@@ -87,11 +87,11 @@ class AdaptedModel:
             for half, tensor in zip("AB", _halves(self.layers[name], adapter), strict=True)
         ]
 
-    @torch.no_grad()
     def adapter(self, values: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors of an `Adapter`, in the base's dtype. `values` are the `active_tensors`.
+        """The tensors of an `Adapter`, in the base's dtype.
 
-        A layer's active adapters travel side by side, as one adapter of their total rank.
+        `values` are the `active_tensors`, detached. A layer's active adapters travel side by side,
+        as one adapter of their total rank.
         """
         for name, adapters in self._active.items():
             layer = self.layers[name]
