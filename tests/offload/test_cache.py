@@ -1,12 +1,20 @@
 """torch's cache comes back with a trainer that is taking steps."""
 
+import threading
+import time
+from unittest import mock
+
 import pytest
 import torch
 
+from tests.offload.test_guard import held_up
 from tests.offload.training import with_known_state
 from tests.support import GiB, MiB, holds, settle
 from tms_integrations import offload
+from tms_integrations._native import transfers
 from tms_integrations._offload import state_of
+from tms_integrations._offload.cache import StepCache
+from tms_integrations.errors import BackupError, OutOfMemoryError
 
 pytestmark = pytest.mark.cuda
 
@@ -51,3 +59,39 @@ def test_a_gpu_with_little_room_gets_no_cache(trained, neighbour):
     neighbour.fill(leave=GiB)
     trained.resume()
     assert activations() == 3
+
+
+def test_the_cache_does_not_go_into_a_region_that_is_open(saver, trained, new_tag):
+    other = new_tag()
+    with saver.region(other):
+        trained.resume()
+        assert saver.stats()[other].size_bytes == 0
+    assert activations() == 0
+
+
+@pytest.mark.parametrize("lost", ["", ".optimizer"])
+@pytest.mark.parametrize("error", [BackupError, OutOfMemoryError])
+def test_a_part_that_cannot_come_back_leaves_both_paused(saver, tag, trained, lost, error):
+    real = transfers.resume
+
+    def resume(tags, *args):
+        if list(tags) == [tag + lost]:
+            raise error("gremlin")
+        time.sleep(0.1)  # so that the other part is still on its way at the failure
+        real(tags, *args)
+
+    with mock.patch.object(transfers, "resume", resume), pytest.raises(error, match="gremlin"):
+        state_of(trained).resume(late=not lost)
+    state_of(trained).wait()
+    assert {saver.stats()[one].state for one in state_of(trained).tags} == {"paused"}
+
+
+def test_a_pause_after_ctrl_c_waits_for_the_model_that_is_on_its_way(saver, tag, trained):
+    interrupted = mock.patch.object(StepCache, "refilled", side_effect=KeyboardInterrupt)
+    with held_up("resume") as go:
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            trained.resume()
+        threading.Timer(0.1, go.set).start()
+        trained.pause()
+    figures = saver.stats()[tag]
+    assert (figures.state, figures.resumes, figures.pauses) == ("paused", 1, 2)

@@ -17,9 +17,10 @@ from tests.engines.servers import until
 from tests.rlhf import lora_doubles
 from tests.rlhf.host_kernels import host_kernels
 from tests.rlhf.peft_models import assert_serves, llama, peft, train, transformers
-from tests.support import MiB
+from tests.support import MiB, is_mapped
 from tms_integrations import _memory, offload
-from tms_integrations._offload import gradients
+from tms_integrations._memory import pools
+from tms_integrations._offload import TrainerState, gradients
 from tms_integrations._torch.modes import no_dispatch_modes
 from tms_integrations._torch.read_only import make_read_only
 from tms_integrations.errors import BackupError, MemorySaverError, PausedMemoryError
@@ -193,6 +194,29 @@ def test_a_signal_finds_no_trainer_that_is_half_paused(
             save()
     assert len(saved) == 1 and torch.equal(saved[0], expected)
     assert _memory.is_paused(tag) != handler_raises
+    trainer.resume()
+
+
+def test_a_handler_inside_the_pools_can_resume_a_trainer_that_has_new_tensors(
+    start, tag, monkeypatch
+):
+    engine = start()
+    model, rollout = shared_model(engine)
+    trainer, start_pause, resumed = offload(model, tag=tag), TrainerState.start_pause, []
+    pausing, locked = threading.Event(), threading.Event()
+    monkeypatch.setattr(gradients, "drop_finished", lambda _: pausing.set() or locked.wait(30))
+
+    def start_and_be_interrupted(state):
+        start_pause(state)
+        assert pausing.wait(30)
+        with pools.lock:  # as inside empty_cache()
+            locked.set()
+            resumed.append(trainer.resume())
+
+    monkeypatch.setattr(TrainerState, "start_pause", start_and_be_interrupted)
+    with rollout.step(model, trainer=trainer):
+        model.late = torch.empty(MiB, device="cuda")
+    assert resumed and not is_mapped(model.late)
     trainer.resume()
 
 

@@ -36,13 +36,22 @@ def _owner(storage: Storage) -> str | None:
     return home.tag if home and home.address == storage.data_ptr() else None
 
 
+class AdoptionNeededError(Exception):
+    pass
+
+
 def adopt(
-    entries: Collection[Entry], tag: str, own_tags: Collection[str], device_type: str
+    entries: Collection[Entry],
+    tag: str,
+    own_tags: Collection[str],
+    device_type: str,
+    *,
+    allowed: bool,
 ) -> list[Storage]:
     """Adopt into `tag` the entries' storages on that kind of device, unless `own_tags` have them.
 
     Returns those for which the GPU has no room at the moment. Others that cannot be adopted are
-    named in a warning.
+    named in a warning. Unless it is `allowed`, any adoption raises `AdoptionNeededError` instead.
     """
     names: dict[Storage, str] = {}
     refused: dict[str, str] = {}
@@ -67,6 +76,8 @@ def adopt(
         if holders.tensor_count(storage) != len(users[storage]):
             refused[names.pop(storage)] = "torch does not own its memory, and is still using it"
     del fixed  # each old storage is freed when it leaves `names`
+    if names and not allowed:
+        raise AdoptionNeededError
     left = _reallocate_all(names, users, tag) if names else []
     for storage in left:
         if not storage.resizable():

@@ -1,7 +1,7 @@
-"""Gives torch back the cache that a pause took from it, while the trainer is on its way in.
+"""Frees torch's cache as a trainer leaves, and gives it back while the trainer is on its way in.
 
-A step that starts with an empty cache waits for hundreds of cudaMalloc calls. During a resume the
-host only waits for the link, so it can make those calls then.
+A step's cache has hundreds of segments, and each takes a call of cudaFree and of cudaMalloc. Those
+are made while the host has something else to do, or is only waiting for the link.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from tms_integrations import _memory
+from tms_integrations._offload.side_job import SideJob, use_stream
 from tms_integrations._torch import allocator
 
 _SPARE_BYTES = 2**30
@@ -23,11 +25,18 @@ class StepCache:
         self._sizes: list[int] = []
         self._reserved = 0  # at that look
         self._stream: torch.cuda.Stream | None = None  # None unless a refill is due
+        self._freeing = SideJob()
 
-    def remember(self) -> None:
-        """Call before the cache is freed. A trainer that took no step gets no refill."""
-        if not self.stepped:
-            return
+    def start_freeing(self) -> None:
+        """Does nothing for a trainer that took no step, which also gets no refill."""
+        if self.stepped:
+            self._remember()
+            self._freeing.start(_memory.trim, on_gpu=True)
+
+    def finish_freeing(self) -> None:
+        self._freeing.finish()
+
+    def _remember(self) -> None:
         stream = self._stream = torch.cuda.current_stream()
         self.stepped, reserved = False, allocator.counters(stream.device.index).reserved_bytes
         if reserved != self._reserved:  # a snapshot takes milliseconds
@@ -48,22 +57,22 @@ class StepCache:
         return bool(torch.cuda.mem_get_info(self._stream.device)[0] >= needed)
 
     @contextlib.contextmanager
-    def refilling(self) -> Iterator[None]:
+    def refilled(self) -> Iterator[None]:
         """The blocks are held until the end, because a resume frees what is only cached."""
         due, self._stream = self._stream, None
         blocks: list[torch.Tensor] = []
 
         def allocate(stream: torch.cuda.Stream) -> None:
-            torch.cuda.set_device(stream.device)  # so that no context is made on the first GPU
-            torch.cuda.set_stream(stream)
+            use_stream(stream)
             with contextlib.suppress(torch.OutOfMemoryError):
                 for size in self._sizes:
                     blocks.append(torch.empty(size, dtype=torch.uint8, device=stream.device))
 
         try:
-            with ThreadPoolExecutor(1, "tms-cache") as thread:
-                if due is not None:
+            if due is not None:
+                # A new thread is outside any region or pool that the caller has entered.
+                with ThreadPoolExecutor(1, "tms-cache") as thread:
                     thread.submit(allocate, due)
-                yield
+            yield
         finally:
             blocks.clear()

@@ -1,5 +1,6 @@
 """One of a trainer's two tags: the model's, or that of the optimizer's state."""
 
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -38,7 +39,10 @@ class Part:
     def start(
         self, background: Callable[[], "Future[None]"], redo: Callable[[], None], *, leaving: bool
     ) -> None:
-        """Start a transfer. If it fails, `finish` calls `redo` to do it in the foreground."""
+        """Start a transfer that goes on while the user's code runs.
+
+        If it fails, `finish` calls `redo` to do it in the foreground.
+        """
         self._future, self._redo, self.leaving = None, redo, leaving
         message = f"the tag {self.tag!r} is being copied. Use tensor.detach(), which waits for that"
         detour = self._detour = holders.Detour(self.guard.tensors(), message)
@@ -51,6 +55,11 @@ class Part:
 
         self._future = background()
         self._future.add_done_callback(end_detour)
+
+    def start_resume(self) -> None:
+        """Start a resume that the caller finishes before it returns to the user's code."""
+        self._future, self._redo = None, functools.partial(_memory.resume, [self.tag])
+        self._future = _memory.resume_async([self.tag])
 
     def finish(self, *, retry: bool = True) -> None:
         """Wait for the transfer in the background, if there is one."""

@@ -14,13 +14,17 @@ from tms_integrations import _memory, settings
 from tms_integrations._base import arguments
 from tms_integrations._offload import adoption, gradients
 from tms_integrations._offload.cache import StepCache
-from tms_integrations._offload.early_pause import EarlyPause
 from tms_integrations._offload.inventory import Entry, Inventory, Thing
 from tms_integrations._offload.leftovers import Leftovers
 from tms_integrations._offload.part import Part
+from tms_integrations._offload.side_job import SideJob
 from tms_integrations._torch import modes, workspaces
 from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError, PausedMemoryError
+
+# An early pause starts this late, so that the caller can first send its request to the engines.
+# Once the pause runs, the caller has to wait for the GIL after each system call.
+_HEAD_START_SECONDS = 0.005
 
 
 class TrainerState:
@@ -41,7 +45,7 @@ class TrainerState:
         self._optimizers = weakref.WeakKeyDictionary()
         self._leftovers = Leftovers(tag)
         self._cache = StepCache()
-        self._early_pause = EarlyPause()
+        self._early_pause = SideJob()
         self._on_gpu = False
 
     @classmethod
@@ -101,13 +105,22 @@ class TrainerState:
             _memory.record_pause_site(self.tags)
             _memory.trim()  # for what the caller has freed meanwhile
         paused_now = self._pause_active(self._parts(model, optimizer))
+        self._cache.finish_freeing()
         all_paused = self._model.paused and self._optimizer.paused
         if (paused_early or paused_now) and all_paused and self._on_gpu:
             self._leftovers.check()
 
     def start_pause(self) -> None:
-        """Pause both parts on another thread. Only `pause` and `resume` wait for it."""
-        pause = functools.partial(self._pause_active, self._parts(True, True))
+        """Pause both parts on another thread. Only `pause` and `resume` wait for it.
+
+        If there are new tensors to adopt, it leaves all the work to `pause`.
+        """
+        parts = self._parts(True, True)
+
+        def pause() -> bool:
+            time.sleep(_HEAD_START_SECONDS)
+            return self._pause_active(parts, may_adopt=False)
+
         self._early_pause.start(pause, self._on_gpu)
 
     def start_optimizer_pause(self) -> None:
@@ -120,11 +133,10 @@ class TrainerState:
             if not _memory.is_paused(self._optimizer.tag):
                 self._pause([self._optimizer], background=True)
 
-    def free_cache(self) -> None:
+    def start_freeing_cache(self) -> None:
         """Free torch's cache ahead of the pause. The resume gives it back, as after any pause."""
         if self._on_gpu:
-            self._cache.remember()
-            _memory.trim()
+            self._cache.start_freeing()
 
     def resume(
         self, *, model: bool = True, optimizer: bool = True, timeout: float = 0, late: bool = True
@@ -135,6 +147,7 @@ class TrainerState:
         """
         timeout = arguments.timeout(timeout)
         self._early_pause.finish()  # The caller may be a signal handler.
+        self._cache.finish_freeing()
         chosen = self._parts(model, optimizer)
         for part in chosen:
             part.finish(retry=False)
@@ -143,6 +156,8 @@ class TrainerState:
             if not self._resume_with_cache(paused, late):
                 self._resume(paused, timeout, late)
         except MemorySaverError:
+            for part in paused:
+                part.finish(retry=False)
             if back := [part for part in paused if not _memory.is_paused(part.tag)]:
                 self._pause(back, background=False)
             raise
@@ -162,24 +177,26 @@ class TrainerState:
         return inventory.model if part is self._model else inventory.optimizer
 
     def _adopt(
-        self, inventory: Inventory, parts: list[Part]
+        self, inventory: Inventory, parts: list[Part], allowed: bool = True
     ) -> dict[Part, list[torch.UntypedStorage]]:
         """Returns each part's storages that found no room."""
         self._on_gpu = inventory.on_gpu()
         device_type = "cuda" if self._on_gpu else "cpu"
         return {
-            part: adoption.adopt(self._entries(inventory, part), part.tag, self.tags, device_type)
+            part: adoption.adopt(
+                self._entries(inventory, part), part.tag, self.tags, device_type, allowed=allowed
+            )
             for part in parts
         }
 
-    def _pause_active(self, chosen: list[Part]) -> bool:
+    def _pause_active(self, chosen: list[Part], *, may_adopt: bool = True) -> bool:
         """Returns whether any of them was active."""
         for part in chosen:
             if not part.leaving:
                 part.finish(retry=False)
         active = [one for one in chosen if not (one.leaving or _memory.is_paused(one.tag))]
         if active:
-            self._pause(active, background=False)
+            self._pause(active, background=False, may_adopt=may_adopt)
         try:
             for part in chosen:
                 part.finish()
@@ -189,14 +206,13 @@ class TrainerState:
             raise
         return bool(active)
 
-    def _pause(self, parts: list[Part], *, background: bool) -> None:
+    def _pause(self, parts: list[Part], *, background: bool, may_adopt: bool = True) -> None:
         with modes.no_torch_function():
             if self._model in parts:
                 gradients.drop_finished(list(self._optimizers.items()))
-            if self._on_gpu:
-                self._cache.remember()
+            self.start_freeing_cache()
             inventory = Inventory(self._things.values())
-            homeless = self._adopt(inventory, parts)
+            homeless = self._adopt(inventory, parts, may_adopt)
             copies = {part: {one: one.cpu() for one in homeless[part]} for part in parts}
             if self._model in parts:
                 for bucket in inventory.scratch:
@@ -226,6 +242,7 @@ class TrainerState:
     def _resume(self, parts: list[Part], timeout: float, late: bool) -> None:
         deadline = time.monotonic() + timeout
         for part in parts:
+            part.finish(retry=False)
             left = max(0.0, deadline - time.monotonic())
             resume = functools.partial(_memory.resume, [part.tag], timeout=left)
             if part is self._optimizer and late and self._optimizer_can_arrive_late():
@@ -239,10 +256,14 @@ class TrainerState:
                 part.guard.take_down()
 
     def _resume_with_cache(self, parts: list[Part], late: bool) -> bool:
-        """Returns False unless the whole trainer is to come back, and has found room at once."""
+        """Returns False unless the whole trainer is to come back, and has found room at once.
+
+        While the model is on the link, the cache is refilled and the optimizer's state is queued.
+        """
         if parts == [self._model, self._optimizer] and self._cache.is_due(self.size_bytes):
-            with contextlib.suppress(OutOfMemoryError), self._cache.refilling():
-                self._resume(parts, 0, late)
+            self._model.start_resume()
+            with contextlib.suppress(OutOfMemoryError), self._cache.refilled():
+                self._resume([self._optimizer, self._model], 0, late)
                 return True
         return False
 

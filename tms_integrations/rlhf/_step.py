@@ -110,7 +110,7 @@ class Step:
         with self._fleet.noting_states():
             with self._timing("pause optimizer"):
                 if shared := self._trains_only_an_adapter:
-                    trainer.free_cache()
+                    trainer.start_freeing_cache()
                 else:
                     trainer.start_optimizer_pause()
             try:
