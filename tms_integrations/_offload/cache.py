@@ -51,10 +51,11 @@ class StepCache:
 
     def is_due(self, state_bytes: int) -> bool:
         """Whether there is a cache to give back, and ample room for it beside the trainer."""
-        if self._stream is None or not self._sizes:
+        stream = self._stream  # read once, because a signal handler's resume may take it
+        if stream is None or not self._sizes:
             return False
         needed = sum(self._sizes) + 1.1 * state_bytes + _SPARE_BYTES
-        return bool(torch.cuda.mem_get_info(self._stream.device)[0] >= needed)
+        return bool(torch.cuda.mem_get_info(stream.device)[0] >= needed)
 
     @contextlib.contextmanager
     def refilled(self) -> Iterator[None]:

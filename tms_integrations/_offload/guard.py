@@ -32,6 +32,7 @@ class Guard:
     """`is_away` waits for any transfer. `require` raises, or else takes the guard down."""
 
     def __init__(self, tag: str, is_away: Callable[[], bool], require: Callable[[str], None]):
+        self.is_up = False
         self._tag = tag
         self._is_away = is_away
         self._require = require
@@ -41,6 +42,7 @@ class Guard:
 
     def put_up(self, tensors: Iterable[torch.Tensor], modules: Iterable[torch.nn.Module]) -> None:
         self.take_down()
+        self.is_up = True
         for outer in tensors:
             for tensor in holders.with_inner_tensors(outer):
                 if not hasattr(tensor, "_tms_guard"):
@@ -51,8 +53,9 @@ class Guard:
         self._hooks += [one.register_forward_pre_hook(hook, prepend=True) for one in modules]
 
     def take_down(self) -> None:
+        self.is_up = False
         for tensor in self.tensors():
-            tensor.__class__ = type(tensor).__bases__[0]
+            _unguard(tensor)
         for hook in self._hooks:
             hook.remove()
         self._tensors, self._hooks = [], []
@@ -92,5 +95,11 @@ class Guard:
         self._require(f"use {name} on an offloaded tensor")
         for stray in tensors_in((args, kwargs)):  # made by code that calls type(tensor)(...)
             if getattr(stray, "_tms_guard", None) is self:
-                stray.__class__ = type(stray).__bases__[0]
+                _unguard(stray)
         return func(*args, **(kwargs or {}))
+
+
+def _unguard(tensor: torch.Tensor) -> None:
+    """A signal handler may have done it already."""
+    if hasattr(kind := type(tensor), "_tms_guard"):
+        tensor.__class__ = kind.__bases__[0]

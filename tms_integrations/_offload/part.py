@@ -53,8 +53,11 @@ class Part:
                 if self._detour is detour and not _failed(future):
                     detour.end()
 
-        self._future = background()
-        self._future.add_done_callback(end_detour)
+        future = self._future = background()
+        future.add_done_callback(end_detour)
+        if self._redo is None:  # A signal handler has called `finish`, and taken the guard down.
+            self._redo = redo
+            self.finish(retry=False)
 
     def start_resume(self) -> None:
         """Start a resume that the caller finishes before it returns to the user's code."""

@@ -47,6 +47,7 @@ class TrainerState:
         self._cache = StepCache()
         self._early_pause = SideJob()
         self._on_gpu = False
+        self._resuming = False
 
     @classmethod
     def of(cls, tag: str) -> "TrainerState":
@@ -152,7 +153,10 @@ class TrainerState:
         for part in chosen:
             part.finish(retry=False)
         paused = [part for part in chosen if part.paused]
+        # A handler that has interrupted a resume leaves no transfer for that one to trip over.
+        interrupted, late = self._resuming, late and not self._resuming
         try:
+            self._resuming = True
             if not self._resume_with_cache(paused, late):
                 self._resume(paused, timeout, late)
         except MemorySaverError:
@@ -161,6 +165,8 @@ class TrainerState:
             if back := [part for part in paused if not _memory.is_paused(part.tag)]:
                 self._pause(back, background=False)
             raise
+        finally:
+            self._resuming = interrupted
         for part in chosen:
             if part not in paused:
                 part.guard.take_down()
@@ -218,10 +224,7 @@ class TrainerState:
                 for bucket in inventory.scratch:
                     bucket.zero_()  # chunks of zeros are neither copied nor stored
             for part in parts:
-                held = {*adoption.adopted_by(part.tag), *homeless[part], *part.parked}
-                entries = (*inventory.model, *inventory.optimizer)
-                tensors = [one.tensor for one in entries if not held.isdisjoint(one.storages)]
-                part.guard.put_up(tensors, inventory.entry_points if part is self._model else [])
+                self._guard(part, inventory, homeless[part])
             plan = {part.tag: settings.BACKUP.get() for part in parts}
             pause = functools.partial(_memory.pause, plan)
             if background and parts[0].is_fully_guarded() and not any(homeless.values()):
@@ -234,10 +237,21 @@ class TrainerState:
             for part in parts:
                 if _memory.is_paused(part.tag):
                     part.park(copies[part])
+                    if not part.guard.is_up:  # A signal handler's resume came before the copy.
+                        self._guard(part, inventory, homeless[part])
                 elif not part.paused:
                     part.guard.take_down()
         if any(homeless.values()):
             _memory.trim()
+
+    def _guard(
+        self, part: Part, inventory: Inventory, homeless: list[torch.UntypedStorage]
+    ) -> None:
+        held = {*adoption.adopted_by(part.tag), *homeless, *part.parked}
+        entries = (*inventory.model, *inventory.optimizer)
+        tensors = [one.tensor for one in entries if not held.isdisjoint(one.storages)]
+        with modes.no_torch_function():
+            part.guard.put_up(tensors, inventory.entry_points if part is self._model else [])
 
     def _resume(self, parts: list[Part], timeout: float, late: bool) -> None:
         deadline = time.monotonic() + timeout

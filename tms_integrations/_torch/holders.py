@@ -73,7 +73,8 @@ class Detour:
 
     def begin(self) -> None:
         storages: dict[torch.device, Any] = {}
-        for tensor, alias in self._pairs:
+        pairs = self._pairs
+        for tensor, alias in pairs:
             if alias.device not in storages:
                 storages[alias.device] = torch._C._construct_storage_from_data_pointer(
                     alias.data_ptr(), alias.device, 2**62
@@ -82,6 +83,9 @@ class Detour:
         for storage in storages.values():
             storage._tms_unreadable = True
             forbid_access(storage, self._message)
+        if not self._pairs:  # A signal handler has called `end` half way through.
+            self._pairs = pairs
+            self.end()
 
     def end(self) -> None:
         """Any thread may call this, also more than once, but only one at a time."""
