@@ -20,15 +20,18 @@ FILES = ("cache", "guard", "holders", "part", "side_job", "state")
 @contextlib.contextmanager
 def signalled(line, handler):
     """Calls `handler` before that many lines have run. Yields a list that then holds the place."""
-    lines, places = itertools.count(), []
+    lines, places, previous = itertools.count(), [], {}
 
     def trace(frame, event, _):
         package, _, module = frame.f_globals["__name__"].rpartition(".")
         if not (package.startswith("tms_integrations") and module in FILES):
             return None
-        # No signal comes between the end of a `with` block and its exit.
+        # A trace function that raises at the end of a `with` block makes Python skip its exit, and
+        # from 3.12 on so does one inside a comprehension. A real signal does neither.
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        if event == "line" and not text.startswith("with ") and next(lines) == line:
+        repeated = previous.get(frame.f_code) == frame.f_lineno
+        previous[frame.f_code] = frame.f_lineno
+        if event == "line" and not (repeated or text.startswith("with ")) and next(lines) == line:
             places.append(f"{module}.py:{frame.f_lineno}")
             handler()
         return trace
@@ -61,6 +64,7 @@ def test_the_trainer_stays_whole(tag, call, handler):
             trainer.pause()
         with signalled(line, handle) as places:
             getattr(trainer, call)()
+        assert torch._C._is_torch_function_enabled(), places
         trainer.pause()
         assert all(map(_memory.is_paused, state_of(trainer).tags)), places
         assert all(hasattr(one, "_tms_guard") for one in (parameter, state)), places
