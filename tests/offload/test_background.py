@@ -7,14 +7,14 @@ import torch
 
 from tests.support import MiB, holds, noise, place, weights, zeros
 from tms_integrations import _memory
+from tms_integrations._offload.state import _in_background
 
 pytestmark = pytest.mark.cuda
 EXTENT = 64 * MiB
 
 
 def resume_in_background(tag):
-    options = _memory.Options.from_settings()._replace(background=True)
-    _memory.resume_async([tag], options=options).result(60)
+    _memory.resume_async([tag], options=_in_background()).result(60)
 
 
 def test_every_kind_of_chunk_arrives_over_several_rounds(saver, tag):
