@@ -53,7 +53,7 @@ void restore(Device& device, std::vector<RestoreItem> items, size_t needed_bytes
     return;
   }
   std::for_each(items.begin(), no_backup, [&](const RestoreItem& item) { count(item, meter); });
-  // Mapping holds up other threads' kernel launches, so it is not drawn out over the copy.
+  // Mapping blocks other threads' kernel launches, so a background restore does it all at once.
   const bool map_first = options.background;
   if (map_first) map_all(items);
   const LockedStreams streams(device, Direction::kRestore);

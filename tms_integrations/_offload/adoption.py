@@ -51,7 +51,7 @@ def adopt(
     """Adopt into `tag` the entries' storages on that kind of device, unless `own_tags` have them.
 
     Returns those for which the GPU has no room at the moment. Others that cannot be adopted are
-    named in a warning. Unless it is `allowed`, any adoption raises `AdoptionNeededError` instead.
+    named in a warning. If `allowed` is false, this raises `AdoptionNeededError` rather than adopt.
     """
     names: dict[Storage, str] = {}
     refused: dict[str, str] = {}

@@ -59,7 +59,7 @@ class StepCache:
 
     @contextlib.contextmanager
     def refilled(self) -> Iterator[None]:
-        """The blocks are held until the end, because a resume frees what is only cached."""
+        """Allocate the segments, and hold them during the block, or a resume would free them."""
         due, self._stream = self._stream, None
         blocks: list[torch.Tensor] = []
 

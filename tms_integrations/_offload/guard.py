@@ -100,6 +100,6 @@ class Guard:
 
 
 def _unguard(tensor: torch.Tensor) -> None:
-    """A signal handler may have done it already."""
+    """Give the tensor its own class back, unless a signal handler has done so already."""
     if hasattr(kind := type(tensor), "_tms_guard"):
         tensor.__class__ = kind.__bases__[0]

@@ -10,8 +10,8 @@ from tms_integrations import _memory
 class SideJob:
     """Errors are dropped: the caller does the same work again later, and meets them then.
 
-    The work must enter no region. That waits for the pools' lock, which the code that a signal
-    handler has interrupted may hold, while the handler waits for the work.
+    The work must not enter a region, which takes the pools' lock. A signal handler may interrupt
+    code that holds that lock and then wait for the work, and the two would deadlock.
     """
 
     def __init__(self) -> None:

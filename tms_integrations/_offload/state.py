@@ -22,7 +22,7 @@ from tms_integrations._torch import modes, workspaces
 from tms_integrations._torch.compiler import never_compiled
 from tms_integrations.errors import MemorySaverError, OutOfMemoryError, PausedMemoryError
 
-# An early pause starts this late, so that the caller can first send its request to the engines.
+# `start_pause` waits this long, so that the caller can first send its request to the engines.
 # Once the pause runs, the caller has to wait for the GIL after each system call.
 _HEAD_START_SECONDS = 0.005
 
@@ -135,7 +135,7 @@ class TrainerState:
                 self._pause([self._optimizer], background=True)
 
     def start_freeing_cache(self) -> None:
-        """Free torch's cache ahead of the pause. The resume gives it back, as after any pause."""
+        """After a step, free torch's cache on another thread. The next resume gives it back."""
         if self._on_gpu:
             self._cache.start_freeing()
 
@@ -153,7 +153,8 @@ class TrainerState:
         for part in chosen:
             part.finish(retry=False)
         paused = [part for part in chosen if part.paused]
-        # A handler that has interrupted a resume leaves no transfer for that one to trip over.
+        # In a signal handler that has interrupted another resume, everything arrives before this
+        # returns, because the interrupted call may be about to start a background transfer itself.
         interrupted, late = self._resuming, late and not self._resuming
         try:
             self._resuming = True
@@ -237,7 +238,7 @@ class TrainerState:
             for part in parts:
                 if _memory.is_paused(part.tag):
                     part.park(copies[part])
-                    if not part.guard.is_up:  # A signal handler's resume came before the copy.
+                    if not part.guard.is_up:  # A signal handler's resume has taken it down.
                         self._guard(part, inventory, homeless[part])
                 elif not part.paused:
                     part.guard.take_down()
